@@ -1,0 +1,157 @@
+"""Trains a small GPT on the bytes of Python's own source code, and reports to perfd.
+
+    perfd run -- torchrun --standalone --nproc-per-node 2 examples/train_gpt.py
+
+It uses one GPU per rank if there are enough, and otherwise the CPU. A CPU has no datasheet peak,
+so there it is rated against a matmul that is timed at the start.
+"""
+
+import argparse
+import json
+import os
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn import functional
+
+import perfd
+
+VOCABULARY = 256
+HEAD_WIDTH = 64
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.attention_norm = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.projection = nn.Linear(width, width, bias=False)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width),
+            nn.Linear(width, 4 * width, bias=False),
+            nn.GELU(),
+            nn.Linear(4 * width, width, bias=False),
+        )
+
+    def forward(self, x):
+        qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, -1, HEAD_WIDTH))
+        heads = functional.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4), is_causal=True)
+        x = x + self.projection(heads.transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+class GPT(nn.Module):
+    def __init__(self, layers, width, length):
+        super().__init__()
+        self.tokens = nn.Embedding(VOCABULARY, width)
+        self.positions = nn.Parameter(torch.randn(length, width))
+        self.blocks = nn.Sequential(*(Block(width) for _ in range(layers)))
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, VOCABULARY, bias=False))
+
+    def forward(self, ids):
+        return self.head(self.blocks(self.tokens(ids) + self.positions))
+
+
+def flops_per_token(layers, width, length):
+    """Forward and backward: 6 per matmul weight, and causal attention over half the sequence."""
+    weights = 12 * layers * width**2 + width * VOCABULARY
+    return 6 * weights + 12 * layers * width * length // 2
+
+
+def measure_cpu_tflops(size=1024, seconds=1.0):
+    """The fastest fp32 matmul that any rank sees, with the threads that it will train on."""
+    a, b, out = (torch.randn(size, size) for _ in range(3))
+    fastest, until = float("inf"), time.perf_counter() + seconds
+    while (started := time.perf_counter()) < until:
+        torch.mm(a, b, out=out)
+        fastest = min(fastest, time.perf_counter() - started)
+    tflops = torch.tensor(2 * size**3 / fastest / 1e12)
+    dist.all_reduce(tflops, dist.ReduceOp.MAX)
+    return tflops.item()
+
+
+def load_text():
+    files = sorted(Path(argparse.__file__).parent.glob("*.py"))
+    return torch.frombuffer(bytearray(b"".join(f.read_bytes() for f in files)), dtype=torch.uint8)
+
+
+def train(arguments, device):
+    rank, on_gpu = dist.get_rank(), device.type == "cuda"
+    layers, width, length, batch = (8, 768, 512, 16) if on_gpu else (2, 256, 128, 8)
+    use_bf16 = on_gpu and torch.cuda.get_device_capability()[0] >= 8
+    peak_tflops = None if on_gpu else measure_cpu_tflops()  # perfd knows a GPU's
+    perfd.client.init(
+        precision="bf16" if use_bf16 else "fp32", peak_tflops=peak_tflops, attention="causal"
+    )
+
+    torch.manual_seed(rank)
+    text, offsets = load_text().to(device), torch.arange(length + 1, device=device)
+    model = nn.parallel.DistributedDataParallel(GPT(layers, width, length).to(device))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4 if on_gpu else 2e-3)
+    tokens = batch * length
+    flops = tokens * flops_per_token(layers, width, length)
+
+    step_ends, printed_at = [], time.monotonic()
+    while True:
+        rows = text[torch.randint(len(text) - length, (batch, 1), device=device) + offsets].long()
+        with torch.autocast(device.type, torch.bfloat16, enabled=use_bf16):
+            loss = functional.cross_entropy(
+                model(rows[:, :-1]).flatten(0, 1), rows[:, 1:].flatten()
+            )
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        step_ends.append(now := time.monotonic())
+        step = len(step_ends)
+
+        perfd.client.report(step, tokens, flops)
+
+        if rank == 0 and now - printed_at >= 3:
+            printed_at, mfu = now, perfd.client.stats().get("mfu_ratio")
+            shown = "unknown" if mfu is None else f"{mfu:.1%}"
+            print(f"step {step:5}  loss {loss.item():.3f}  MFU {shown}", flush=True)
+        if step % 10 == 0:  # every rank must stop at the same step
+            elapsed = torch.tensor(now - step_ends[0], device=device)
+            dist.broadcast(elapsed, 0)
+            if elapsed.item() >= arguments.seconds:
+                break
+    perfd.client.finish()
+
+    if arguments.record:
+        record = {
+            "tokens_per_step": tokens,
+            "flops_per_step": flops,
+            "peak_tflops": peak_tflops,
+            "step_ends": step_ends,
+            "loss": loss.item(),
+        }
+        arguments.record.mkdir(parents=True, exist_ok=True)
+        (arguments.record / f"rank{rank}.json").write_text(json.dumps(record))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--seconds", type=float, default=25, help="how long to train")
+    parser.add_argument("--record", type=Path, metavar="DIR", help="save each rank's own timings")
+    arguments = parser.parse_args()
+
+    device = torch.device("cpu")
+    if torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    if "RANK" in os.environ:
+        dist.init_process_group(backend)
+    else:  # plain `python train_gpt.py`
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        train(arguments, device)
+    finally:
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,5 @@
+import sys
+
+from perfd.cli import main
+
+sys.exit(main())

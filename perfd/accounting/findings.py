@@ -1,0 +1,54 @@
+"""What is wrong with a run's numbers, each with its evidence and its fix."""
+
+from perfd.accounting.attempts import Member
+from perfd.accounting.roster import Roster
+from perfd.accounting.views import Finding
+
+
+def duplicate_ranks(roster: Roster) -> list[Finding]:
+    def describe(member: Member) -> str:
+        snapshot = member.snapshot
+        return f"rank {snapshot.rank} of {snapshot.world_size} on {snapshot.host or 'some host'}"
+
+    return [
+        Finding(
+            kind="duplicate_rank",
+            rank=rival.rank,
+            message=f"Two jobs report under this name: {describe(holder)} and {describe(rival)} "
+            "are different processes, and both are alive. Give each job its own name with "
+            "init(run=...) or PERFD_RUN.",
+        )
+        for holder, rival in roster.clashes
+    ]
+
+
+def ambiguous_scope(roster: Roster, now: float) -> list[Finding]:
+    """Raised only once the other ranks have had time to be heard."""
+    for member in roster.speakers:
+        waited = now - member.first_heard_at > 2 * member.snapshot.interval_seconds
+        if member.is_ambiguous and (member.has_ended or (member.has_rate and waited)):
+            message = (
+                f"Of the {member.snapshot.local_world_size} ranks on its node, only rank "
+                f'{member.rank} reports. Say whose work that is with init(scope="rank") for its '
+                'own batch or init(scope="job") for the whole job\'s, or report from every rank.'
+            )
+            return [Finding(kind="ambiguous_scope", message=message)]
+    return []
+
+
+def unknown_peak(roster: Roster) -> list[Finding]:
+    problems = {m.rating.problem for m in roster.live or roster.speakers if m.has_reported}
+    if not (known := sorted(filter(None, problems))):
+        return []
+    return [Finding(kind="unknown_peak", message=" ".join(known[:3]))]
+
+
+def implausible_mfu(mfu_ratio: float | None) -> list[Finding]:
+    if mfu_ratio is None or mfu_ratio <= 1 + 1e-9:
+        return []
+    message = (
+        f"MFU is {mfu_ratio:.0%} of the peak. Check that the counts are the work since the "
+        "previous call (else cumulative=True), that ranks sharing a batch say shared_by=N, that "
+        'the whole job\'s counts say scope="job", and that devices, precision and peak are right.'
+    )
+    return [Finding(kind="implausible_mfu", message=message)]

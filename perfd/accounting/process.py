@@ -1,0 +1,140 @@
+"""What the daemon knows of one reporting process."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from perfd.accounting.spans import SHORTEST_RATE_SECONDS, Span, Window
+from perfd.accounting.views import PeakSource, State
+from perfd.protocol import Snapshot
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """All in seconds."""
+
+    window: float = 30.0
+    stall_after: float = 30.0
+    pause_limit: float = 900.0
+    start_limit: float = 1800.0
+    expire_after: float = 300.0
+
+
+class Rating(Protocol):
+    """A process's device and its peak, as perfd.devices works them out."""
+
+    @property
+    def device(self) -> str | None: ...
+    @property
+    def precision(self) -> str | None: ...
+    @property
+    def peak_flops_per_second(self) -> float | None: ...
+    @property
+    def source(self) -> PeakSource: ...
+    @property
+    def problem(self) -> str | None: ...
+    @property
+    def uuids(self) -> tuple[str, ...]: ...
+
+
+class Process:
+    def __init__(self, snapshot: Snapshot, rating: Rating, limits: Limits, now: float) -> None:
+        self.started_at = now - snapshot.age_seconds
+        self.first_heard_at = now
+        self.window = Window(limits.window)
+        self._limits = limits
+        self.update(snapshot, rating, now)
+
+    def update(self, snapshot: Snapshot, rating: Rating, now: float) -> None:
+        self.snapshot = snapshot
+        self.rating = rating
+        self.heard_at = now
+        self.timed = Span.of(snapshot.timed)
+        if snapshot.last_step is None:
+            self.window.extend(self.timed, self.timed)
+        else:
+            self.window.extend(Span.of(snapshot.last_step.start), Span.of(snapshot.last_step.end))
+
+    @property
+    def rank(self) -> int:
+        return self.snapshot.rank
+
+    @property
+    def has_reported(self) -> bool:
+        return self.snapshot.seconds_since_report is not None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.snapshot.status != "running"
+
+    @property
+    def has_rate(self) -> bool:
+        return self.window.span.seconds >= SHORTEST_RATE_SECONDS
+
+    @property
+    def gives_flops(self) -> bool:
+        if self.has_rate:
+            return self.window.span.flops_seconds >= SHORTEST_RATE_SECONDS
+        return self.snapshot.total.flops > 0
+
+    @property
+    def world_devices(self) -> int:
+        return self.snapshot.world_size * self.snapshot.devices
+
+    @property
+    def devices(self) -> int:
+        """The devices that this process speaks for."""
+        return self.world_devices if self.snapshot.scope == "job" else self.snapshot.devices
+
+    @property
+    def peak_flops_per_second(self) -> float | None:
+        """The peak of those devices together."""
+        peak = self.rating.peak_flops_per_second
+        return None if peak is None else peak * self.devices
+
+    @property
+    def idle_seconds(self) -> float:
+        """Time without a report, as of the latest snapshot: nothing is known beyond that."""
+        idle = self.snapshot.seconds_since_report
+        return self.snapshot.age_seconds if idle is None else idle
+
+    @property
+    def stall_limit_seconds(self) -> float:
+        if not self.has_rate:
+            return self._limits.start_limit
+        gap, span = self.snapshot.usual_gap_seconds, self.window.span
+        if gap is None:
+            gap = span.seconds / max(span.steps, 1)
+        return max(self._limits.stall_after, 3 * gap)
+
+    @property
+    def is_halted(self) -> bool:
+        """Past the stall limit, whether in a pause or not: its rates are 0."""
+        return self.idle_seconds > self.stall_limit_seconds
+
+    @property
+    def pause_ended_at(self) -> float:
+        since = self.snapshot.seconds_since_pause
+        return float("-inf") if since is None else self.heard_at - since
+
+    def is_live(self, now: float) -> bool:
+        limit = max(self._limits.stall_after, 3 * self.snapshot.interval_seconds)
+        return not self.has_ended and now - self.heard_at <= limit
+
+    def has_expired(self, now: float) -> bool:
+        # Never between two snapshots of a client whose interval is the longer.
+        return now - self.heard_at > max(
+            self._limits.expire_after, 0 if self.has_ended else 2 * self.snapshot.interval_seconds
+        )
+
+    def state(self, now: float, pause_ended_at: float) -> State:
+        """`pause_ended_at` is the run's latest: after a save, every rank needs time for a step."""
+        snapshot = self.snapshot
+        if self.has_ended:
+            return snapshot.status
+        if not self.is_live(now):
+            return "silent"
+        if snapshot.pause_seconds is not None:
+            return "paused" if snapshot.pause_seconds < self._limits.pause_limit else "stalled"
+        if self.is_halted and self.heard_at - pause_ended_at > self.stall_limit_seconds:
+            return "stalled"
+        return "running" if self.has_rate else "starting"

@@ -1,0 +1,60 @@
+"""Live rates of a run, from the windows of the ranks that are heard."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from perfd.accounting.process import Process
+from perfd.accounting.spans import Span, per_second
+from perfd.accounting.views import Rates
+
+
+def live_rates(processes: Sequence[Process], world_devices: int) -> Rates:
+    """Rate the processes against their own peaks, and scale their throughput to the world."""
+    with_flops = [process for process in processes if process.gives_flops]
+    tokens = _each(processes, lambda s: per_second(s.tokens, s.token_seconds))
+    flops = _each(with_flops, lambda s: per_second(s.flops, s.flops_seconds))
+    extra = _each(
+        with_flops, lambda s: per_second(s.padding_flops + s.recompute_flops, s.flops_seconds)
+    )
+    padding = _each(processes, lambda s: per_second(s.padding_tokens, s.token_seconds))
+    samples = _each(processes, lambda s: per_second(s.samples, s.token_seconds))
+
+    def scaled(rates: dict[Process, float], to_devices: int = world_devices) -> float | None:
+        if not rates:
+            return None
+        return _sum(rates) * (to_devices / sum(process.devices for process in rates))
+
+    peak = total_peak(list(flops))
+    positions = _sum(tokens) + _sum(padding)
+    stepping = [p.window.span for p in processes if p.has_rate and not p.is_halted]
+    steps = math.fsum(span.steps for span in stepping)
+    return Rates(
+        mfu_ratio=_sum(flops) / peak if peak else None,
+        hfu_ratio=(_sum(flops) + _sum(extra)) / peak if peak else None,
+        tokens_per_second=scaled(tokens),
+        tokens_per_second_per_device=scaled(tokens, 1),
+        samples_per_second=(
+            scaled(samples) if any(p.snapshot.total.samples for p in processes) else None
+        ),
+        model_flops_per_second=scaled(flops),
+        step_seconds=math.fsum(s.step_seconds for s in stepping) / steps if steps >= 1 else None,
+        padding_ratio=_sum(padding) / positions if positions else None,
+    )
+
+
+def total_peak(processes: Sequence[Process]) -> float | None:
+    """None if there are none, or if the peak of any is unknown."""
+    peaks = [p.peak_flops_per_second for p in processes if p.peak_flops_per_second is not None]
+    return math.fsum(peaks) if peaks and len(peaks) == len(processes) else None
+
+
+def _each(
+    processes: Sequence[Process], rate: Callable[[Span], float | None]
+) -> dict[Process, float]:
+    """Each process's share of a rate, where it has one."""
+    pairs = ((p, 0.0 if p.is_halted else rate(p.window.span)) for p in processes)
+    return {p: value / p.snapshot.shared_by for p, value in pairs if value is not None}
+
+
+def _sum(rates: dict[Process, float]) -> float:
+    return math.fsum(rates.values())

@@ -1,0 +1,79 @@
+"""Work over a stretch of time, and the window of it behind the live rates."""
+
+from collections import deque
+from typing import NamedTuple
+
+from perfd.protocol import TimedWork
+
+# Less time than this is a burst of reports or the clock's grain, and gives no rate.
+SHORTEST_RATE_SECONDS = 0.01
+
+
+class Span(NamedTuple):
+    """protocol.TimedWork with its defaults filled in."""
+
+    seconds: float = 0
+    tokens: float = 0
+    flops: float = 0
+    padding_tokens: float = 0
+    padding_flops: float = 0
+    recompute_flops: float = 0
+    samples: float = 0
+    steps: float = 0
+    token_seconds: float = 0
+    flops_seconds: float = 0
+    step_seconds: float = 0
+
+    @classmethod
+    def of(cls, work: TimedWork | None) -> "Span":
+        if work is None:
+            return cls()
+
+        def part(seconds: float | None) -> float:
+            return work.seconds if seconds is None else seconds
+
+        return cls(
+            seconds=work.seconds,
+            tokens=work.tokens,
+            flops=work.flops,
+            padding_tokens=work.padding_tokens,
+            padding_flops=work.padding_flops,
+            recompute_flops=work.recompute_flops,
+            samples=work.samples,
+            steps=work.steps,
+            token_seconds=part(work.token_seconds),
+            flops_seconds=part(work.flops_seconds) if work.flops else 0,
+            step_seconds=part(work.step_seconds),
+        )
+
+    def since(self, earlier: "Span") -> "Span":
+        return Span(*(max(now - before, 0) for now, before in zip(self, earlier, strict=True)))
+
+
+def per_second(amount: float, seconds: float) -> float | None:
+    return amount / seconds if seconds >= SHORTEST_RATE_SECONDS else None
+
+
+class Window:
+    """The latest whole intervals that span `seconds`, or all there are."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._points: deque[Span] = deque()
+        self.span = Span()
+
+    @property
+    def latest(self) -> Span:
+        """Everything from the end of warm-up to the window's end."""
+        return self._points[-1] if self._points else Span()
+
+    def extend(self, start: Span, end: Span) -> None:
+        """Move the window's end. `start` is only needed by a window that has none yet."""
+        points = self._points
+        if not points:
+            points.append(start)
+        if end.seconds > points[-1].seconds:
+            points.append(end)
+        while len(points) > 2 and points[-1].seconds - points[1].seconds >= self._seconds:
+            points.popleft()
+        self.span = points[-1].since(points[0])

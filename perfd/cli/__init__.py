@@ -1,0 +1,49 @@
+"""The `perfd` command. Each subcommand has a file with `configure` and `main`."""
+
+import argparse
+from collections.abc import Sequence
+from typing import NoReturn
+
+from perfd._version import __version__
+from perfd.cli._messages import CommandError, say
+
+_USAGE_ERROR = 2
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise CommandError(f"{message} (see `{self.prog} --help`)")
+
+
+def _build_parser() -> argparse.ArgumentParser:
+    from perfd.cli import run, serve
+
+    parser = _Parser(prog="perfd", description="How much of your GPUs' peak does training work.")
+    parser.add_argument("--version", action="version", version=f"perfd {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, module in {"serve": serve, "run": run}.items():
+        # No abbreviations: a later flag could make one ambiguous.
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
+        module.configure(command)
+        command.set_defaults(main=module.main)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        parser = _build_parser()
+        arguments = parser.parse_args(argv)
+        if "main" not in arguments:
+            parser.print_help()
+            return _USAGE_ERROR
+        return int(arguments.main(arguments))
+    except CommandError as error:
+        say(str(error))
+        return error.exit_code
+    except ModuleNotFoundError as error:
+        say(f"the daemon needs the module {error.name}: install perfd without --no-deps")
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,60 @@
+"""Runs a command as if perfd were not there: same streams, signals and exit code."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Mapping, Sequence
+
+from perfd.cli._messages import CommandError
+
+_PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM")
+
+
+class Supervisor:
+    """Create it before any thread: it blocks the signals that it later waits for."""
+
+    def __init__(self) -> None:
+        if not hasattr(os, "posix_spawnp"):
+            raise CommandError("`perfd run` needs Linux or macOS; use `perfd serve` here")
+        self._awaited = {getattr(signal, name) for name in _PASSED_ON} | {signal.SIGCHLD}
+        signal.signal(signal.SIGCHLD, lambda *_: None)  # an ignored signal may never arrive
+        self._original_mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._awaited)
+
+    def run(self, command: Sequence[str], environ: Mapping[str, str]) -> int:
+        """Return the command's exit code, or 128 plus the signal that killed it."""
+        try:
+            pid = os.posix_spawnp(
+                command[0],
+                list(command),
+                environ,
+                setsigmask=self._original_mask,
+                setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these
+            )
+        except (FileNotFoundError, ValueError):
+            raise CommandError(f"command not found: {command[0]}", 127) from None
+        except OSError as error:
+            raise CommandError(f"cannot run {command[0]}: {error.strerror}", 126) from None
+        while True:
+            number, from_keyboard = self._next_signal()
+            if number == signal.SIGCHLD:
+                ended, status = os.waitpid(pid, os.WNOHANG)
+                if ended:
+                    code = os.waitstatus_to_exitcode(status)
+                    return code if code >= 0 else 128 - code
+            # The terminal sends Ctrl-C to the command too. A second one could abort its save.
+            elif not from_keyboard:
+                os.kill(pid, number)
+
+    def _next_signal(self) -> tuple[int, bool]:
+        if hasattr(signal, "sigwaitinfo"):
+            info = signal.sigwaitinfo(self._awaited)
+            number, from_terminal = info.si_signo, info.si_code > 0  # the kernel's, not kill()'s
+        else:
+            number, from_terminal = signal.sigwait(self._awaited), _is_in_foreground()
+        return number, from_terminal and number in (signal.SIGINT, signal.SIGQUIT)
+
+
+def _is_in_foreground() -> bool:
+    with contextlib.suppress(OSError):
+        return os.tcgetpgrp(0) == os.getpgrp()
+    return False

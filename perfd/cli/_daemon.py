@@ -1,0 +1,54 @@
+"""The daemon's flags and start-up, which `serve` and `run` share."""
+
+import argparse
+import os
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any
+
+from perfd.cli._messages import CommandError
+from perfd.server.settings import Settings, SettingsError, flag_of, read_settings
+
+if TYPE_CHECKING:
+    from perfd.server.daemon import Daemon
+
+
+def add_flags(parser: argparse.ArgumentParser, title: str, **shown_defaults: str) -> None:
+    group = parser.add_argument_group(
+        title, "Each is also PERFD_<FLAG>, such as PERFD_STALL_AFTER."
+    )
+    for setting in fields(Settings):
+        default = shown_defaults.get(setting.name, setting.default)
+        shown = f"{default:g}" if isinstance(default, float) else default
+        group.add_argument(
+            flag_of(setting.name),
+            action="append" if setting.name == "allow_from" else "store",
+            metavar=setting.metadata["metavar"],
+            help=setting.metadata["help"] + (f" (default: {shown})" if default else ""),
+        )
+
+
+def given_flags(arguments: argparse.Namespace) -> dict[str, str]:
+    values = {setting.name: getattr(arguments, setting.name) for setting in fields(Settings)}
+    return {
+        name: ",".join(value) if isinstance(value, list) else value
+        for name, value in values.items()
+        if value is not None
+    }
+
+
+def settings_from(arguments: argparse.Namespace, **defaults: Any) -> Settings:
+    try:
+        return read_settings(given_flags(arguments), os.environ, **defaults)
+    except SettingsError as error:
+        raise CommandError(str(error)) from None
+
+
+def start_daemon(settings: Settings) -> "Daemon":
+    from perfd.server.daemon import Daemon  # slow to import, and --help has no use for it
+
+    try:
+        daemon = Daemon(settings)
+    except SettingsError as error:
+        raise CommandError(str(error)) from None
+    daemon.start()
+    return daemon

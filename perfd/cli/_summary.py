@@ -1,0 +1,100 @@
+"""The summary that ends `perfd run`, as JSON and as text."""
+
+from collections.abc import Iterable
+from typing import Any
+
+SUMMARY_VERSION = 1
+
+_FROM_RUN = (
+    "step",
+    "trained_tokens",
+    "trained_flops",
+    "trained_estimated",
+    "world_devices",
+    "device",
+    "precision",
+    "peak_source",
+    "device_peak_flops_per_second",
+    "findings",
+)
+_ENDED = ("finished", "exited", "failed")
+_PEAK_SOURCES = {
+    "client": "given by the trainer",
+    "file": "from the peaks file",
+    "table": "from the built-in table",
+    "node": "from the built-in table, by this node's GPUs",
+}
+
+
+def summarize(
+    views: Iterable[dict[str, Any]], exit_code: int, wall_seconds: float
+) -> dict[str, Any]:
+    """Choose from the daemon's views of the command's runs. All arithmetic is the daemon's."""
+    runs = [
+        {
+            "run": view["run"],
+            "state": view["state"],
+            "complete": view["state"] in _ENDED and view["local_devices"] == 0,
+            **view["overall"],
+            **{key: view[key] for key in _FROM_RUN},
+        }
+        for view in views
+        if view["step"] is not None or view["trained_tokens"]
+    ]
+    return {
+        "version": SUMMARY_VERSION,
+        "exit_code": exit_code,
+        "wall_seconds": round(wall_seconds, 3),
+        "runs": runs,
+    }
+
+
+def as_text(summary: dict[str, Any]) -> list[str]:
+    if not summary["runs"]:
+        return [
+            "perfd: nothing was reported. After each step of the training loop, call "
+            "perfd.client.report(step, tokens, flops)"
+        ]
+    return [line for run in summary["runs"] for line in _run_lines(run)]
+
+
+def _run_lines(run: dict[str, Any]) -> list[str]:
+    rows = {"MFU": "unknown", "tokens/s": "unknown", "tokens": "unknown", "step time": "unknown"}
+    if run["mfu_ratio"] is not None:
+        rows["MFU"] = f"{_figure(100 * run['mfu_ratio'])}%"
+        if run["hfu_ratio"] > run["mfu_ratio"]:
+            rows["MFU"] += f" (HFU {_figure(100 * run['hfu_ratio'])}%)"
+    if run["tokens_per_second"] is not None:
+        rows["tokens/s"] = (
+            f"{_figure(run['tokens_per_second'])} in all, "
+            f"{_figure(run['tokens_per_second_per_device'])} per device"
+        )
+    if run["trained_tokens"] is not None:
+        estimated = " (estimated)" if run["trained_estimated"] else ""
+        rows["tokens"] = f"{run['trained_tokens']:,}{estimated}"
+    if (seconds := run["step_seconds"]) is not None:
+        rows["step time"] = (
+            f"{_figure(seconds)} s" if seconds >= 1 else f"{_figure(seconds * 1e3)} ms"
+        )
+    rows["peak"] = f"unknown, for {run['world_devices']} x {run['device']}"
+    if (peak := run["device_peak_flops_per_second"]) is not None:
+        rows["peak"] = (
+            f"{run['world_devices']} x {peak / 1e12:.5g} TFLOP/s ({run['device']}, "
+            f"{run['precision']}), {_PEAK_SOURCES.get(run['peak_source'], run['peak_source'])}"
+        )
+
+    notes = [*run["absent"].values(), *(finding["message"] for finding in run["findings"])]
+    if not run["complete"]:
+        notes.append("Not every rank sent a last snapshot, so the last seconds may be missing.")
+    ending = run["state"] if run["state"] in _ENDED else "was last heard"
+    step = "" if run["step"] is None else f" at step {run['step']}"
+    timed = f" ({_figure(run['seconds'])} s after warm-up)" if run["seconds"] else ""
+    return [
+        f"perfd: {run['run']} {ending}{step}{timed}",
+        *(f"  {name:<10} {value}" for name, value in rows.items()),
+        *(f"  {'note':<10} {note}" for note in dict.fromkeys(notes)),
+    ]
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:.3g}"

@@ -1,0 +1,66 @@
+"""Follows a command's runs on the daemon, and writes the interval log."""
+
+import json
+import threading
+import time
+from typing import Any
+
+from perfd.cli._messages import say
+from perfd.client._http import Connection, DaemonError
+from perfd.protocol import RUNS_PATH
+
+LOG_VERSION = 1
+
+
+class Watcher:
+    """Keeps each run's last view, since the daemon may forget a run before the command ends."""
+
+    def __init__(
+        self, connection: Connection, tag: str, interval_seconds: float, log_path: str | None
+    ) -> None:
+        self.runs: dict[str, dict[str, Any]] = {}
+        self.problem: str | None = None  # with the latest look
+        self._connection = connection
+        self._path = f"{RUNS_PATH}?tag={tag}&ranks=false"
+        self._interval_seconds = interval_seconds
+        self._log_path = log_path
+        self._log_has_failed = False
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="perfd-watcher", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Take a last look, and end."""
+        self._stopped.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        while not self._stopped.wait(self._interval_seconds):
+            self._look()
+        self._look()
+
+    def _look(self) -> None:
+        try:
+            runs = {run["run"]: run for run in self._connection.request(self._path)["runs"]}
+        except (DaemonError, KeyError, TypeError) as error:
+            self.problem = f"{self._connection.url} did not answer ({error})"
+            return
+        self.problem = None
+        self.runs.update(runs)
+        if self._log_path is not None and runs:
+            self._log(self._log_path, list(runs.values()))
+
+    def _log(self, path: str, runs: list[dict[str, Any]]) -> None:
+        head = {"version": LOG_VERSION, "time": round(time.time(), 3)}
+        lines = [
+            head | {key: value for key, value in run.items() if key != "ranks"} for run in runs
+        ]
+        try:
+            with open(path, "a", encoding="utf-8") as file:
+                file.write("".join(json.dumps(line) + "\n" for line in lines))
+        except OSError as error:
+            if not self._log_has_failed:
+                say(f"cannot write to {path}: {error.strerror}. The command goes on")
+            self._log_has_failed = True

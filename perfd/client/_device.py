@@ -1,0 +1,67 @@
+"""Which device this process trains on, found without initialising or waiting for it."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from perfd.client._launchers import Environ, Place
+from perfd.client._options import clean_text
+from perfd.protocol import MAX_UUIDS
+
+ACCELERATORS = ("cuda", "xpu", "npu", "hpu")  # ROCm builds answer as cuda
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str | None = None  # None leaves it to a daemon on the same machine
+    uuids: tuple[str, ...] = ()
+    units: int | None = None
+
+
+CPU = Device("cpu")
+
+
+def find_device(place: Place, count: int, environ: Environ) -> Device:
+    """Call this on the trainer's thread: the current device is a property of the thread."""
+    visible = environ.get("CUDA_VISIBLE_DEVICES")
+    uuids = _visible_uuids(visible or "", place, count)
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return CPU if visible in ("", "-1") else Device(uuids=uuids)
+    for kind in ACCELERATORS:
+        backend = getattr(torch, kind, None)
+        if getattr(backend, "is_initialized", bool)():
+            return _from_torch(backend, count, uuids) if kind == "cuda" else _named(backend)
+    return CPU
+
+
+def _named(backend: Any) -> Device:
+    return Device(clean_text(backend.get_device_name()))
+
+
+def _from_torch(cuda: Any, count: int, fallback_uuids: tuple[str, ...]) -> Device:
+    # A trainer that never calls set_device has device 0 as its current one on every rank.
+    # The allocator's books show where its tensors really are.
+    current = cuda.current_device()
+    indices = sorted(
+        range(cuda.device_count()),
+        key=lambda index: (cuda.memory_reserved(index) == 0, index != current),
+    )
+    used = [cuda.get_device_properties(index) for index in indices[: min(count, MAX_UUIDS)]]
+    name = clean_text(" + ".join(sorted({device.name for device in used})))
+    prefix = "MIG-" if " MIG " in name else "GPU-"
+    uuids = tuple(f"{prefix}{device.uuid}" for device in used if hasattr(device, "uuid"))
+    return Device(name, uuids or fallback_uuids, used[0].multi_processor_count or None)
+
+
+def _visible_uuids(visible: str, place: Place, count: int) -> tuple[str, ...]:
+    """This rank's entries, if they are UUIDs. Indices say nothing outside this container."""
+    entries = [entry.strip() for entry in visible.split(",")]
+    if len(entries) > count:
+        local_rank = 0 if place.world_size == 1 else place.local_rank
+        if local_rank is None:
+            return ()
+        entries = entries[local_rank * count :][:count]
+    if not all(entry.startswith(("GPU-", "MIG-")) for entry in entries):
+        return ()
+    return tuple(map(clean_text, entries[:MAX_UUIDS]))

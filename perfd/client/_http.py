@@ -1,0 +1,82 @@
+"""JSON over one kept-alive connection to the daemon. http.client ignores proxy variables."""
+
+import dataclasses
+import encodings.idna  # noqa: F401  (sockets load it lazily, which must not race with a fork)
+import http.client
+import json
+from typing import Any
+from urllib.parse import urlsplit
+
+
+class DaemonError(Exception):
+    """The daemon was not reached, or what answered is not one."""
+
+
+class RefusedError(DaemonError):
+    """The daemon understood and said no."""
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    pairs = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
+    return {name: item for name, item in pairs if item is not None}
+
+
+def encode(payload: object) -> bytes:
+    return json.dumps(payload, default=_fields, separators=(",", ":"), allow_nan=False).encode()
+
+
+class Connection:
+    """For one thread at a time."""
+
+    def __init__(
+        self, url: str, token: str | None, timeout_seconds: float, max_reply_bytes: int = 1 << 20
+    ) -> None:
+        parts = urlsplit(url)
+        is_tls = parts.scheme == "https"
+        kind = http.client.HTTPSConnection if is_tls else http.client.HTTPConnection
+        self.url = url
+        self._http = kind(parts.netloc, timeout=timeout_seconds)
+        self._prefix = parts.path
+        self._max_reply_bytes = max_reply_bytes
+        self._headers = {"Content-Type": "application/json"}
+        if token:
+            self._headers["Authorization"] = f"Bearer {token}"
+
+    def request(self, path: str, payload: object = None) -> dict[str, Any]:
+        """POST `payload`, or GET without one. Raise DaemonError unless a JSON object comes back."""
+        body = None if payload is None else encode(payload)
+        reused = self._http.sock is not None
+        try:
+            try:
+                status, data = self._exchange(path, body)
+            except ConnectionError:
+                if not reused:
+                    raise
+                self.close()  # the daemon had closed it; repeating a request is harmless
+                status, data = self._exchange(path, body)
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            self.close()
+            raise DaemonError(f"{type(error).__name__}: {str(error)[:200]}") from None
+
+        try:
+            reply = json.loads(data)
+        except (ValueError, RecursionError):
+            reply = None
+        if status == 200 and isinstance(reply, dict):
+            return reply
+        self.close()
+        if 400 <= status < 500 and isinstance(reply, dict) and "detail" in reply:
+            raise RefusedError(f"HTTP {status}: {str(reply['detail'])[:500]}")
+        raise DaemonError(f"HTTP {status}, and not a perfd daemon's reply")
+
+    def _exchange(self, path: str, body: bytes | None) -> tuple[int, bytes]:
+        method = "GET" if body is None else "POST"
+        self._http.request(method, self._prefix + path, body, self._headers)
+        response = self._http.getresponse()
+        data = response.read(self._max_reply_bytes)
+        if not response.isclosed():
+            self.close()
+        return response.status, data
+
+    def close(self) -> None:
+        self._http.close()

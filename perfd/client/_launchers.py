@@ -1,0 +1,118 @@
+"""This process's place in its job, from torch.distributed or the launcher's variables."""
+
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from perfd.protocol import MAX_RANKS
+
+Environ = Mapping[str, str]
+
+_FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0  # the batch script's and salloc's shell's ids lie above
+
+
+@dataclass(frozen=True)
+class Place:
+    launcher: str = "none"
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int | None = None
+    local_world_size: int | None = None
+
+
+def _integer(environ: Environ, *names: str) -> int | None:
+    """The first of these variables that holds a natural number."""
+    for name in names:
+        if re.fullmatch(r"[0-9]{1,18}", text := environ.get(name, "").strip()):
+            return int(text)
+    return None
+
+
+def slurm_step(environ: Environ) -> int | None:
+    """The id of the `srun` step around this process. A batch script alone is in none."""
+    step = _integer(environ, "SLURM_STEP_ID", "SLURM_STEPID")
+    return step if step is not None and step < _FIRST_SPECIAL_SLURM_STEP else None
+
+
+def slurm_tasks(environ: Environ) -> int | None:
+    if slurm_step(environ) is None:
+        return None
+    return _integer(environ, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
+
+
+def _slurm_tasks_here(environ: Environ) -> int | None:
+    """Look this node up in a list such as `8(x2),4`."""
+    node = _integer(environ, "SLURM_NODEID") or 0
+    layout = environ.get("SLURM_STEP_TASKS_PER_NODE") or environ.get("SLURM_TASKS_PER_NODE", "")
+    for tasks, repeats in re.findall(r"([0-9]+)(?:\(x([0-9]+)\))?", layout):
+        node -= int(repeats or 1)
+        if node < 0:
+            return int(tasks)
+    return None
+
+
+def has_loopback_master(environ: Environ) -> bool:
+    address = environ.get("MASTER_ADDR", "")
+    return address in ("localhost", "::1", "0.0.0.0") or address.startswith("127.")
+
+
+def _from_variables(environ: Environ) -> Place:
+    def read(*names: str) -> int | None:
+        return _integer(environ, *names)
+
+    # Innermost launcher first: `srun torchrun` leaves both sets of variables.
+    candidates = {
+        "torchrun": (
+            read("RANK"),
+            read("WORLD_SIZE"),
+            read("LOCAL_RANK"),
+            read("LOCAL_WORLD_SIZE", "LOCAL_SIZE"),  # the second is DeepSpeed's
+        ),
+        "paddle": (
+            read("PADDLE_TRAINER_ID", "PADDLE_GLOBAL_RANK"),
+            read("PADDLE_TRAINERS_NUM", "PADDLE_GLOBAL_SIZE"),
+            read("PADDLE_RANK_IN_NODE", "PADDLE_LOCAL_RANK"),
+            read("PADDLE_LOCAL_SIZE"),
+        ),
+        "mpi": (
+            read("OMPI_COMM_WORLD_RANK"),
+            read("OMPI_COMM_WORLD_SIZE"),
+            read("OMPI_COMM_WORLD_LOCAL_RANK"),
+            read("OMPI_COMM_WORLD_LOCAL_SIZE"),
+        ),
+        "slurm": (
+            read("SLURM_PROCID"),
+            slurm_tasks(environ),
+            read("SLURM_LOCALID"),
+            _slurm_tasks_here(environ),
+        ),
+    }
+    places = [
+        Place(launcher, rank, world, local_rank, min(local_world or 0, world) or None)
+        for launcher, (rank, world, local_rank, local_world) in candidates.items()
+        if rank is not None and world is not None and rank < world <= MAX_RANKS
+    ]
+    if not places:
+        return Place(local_rank=read("LOCAL_RANK"))
+    # Scripts copy the real launcher's rank into RANK for torch, and leave out the local sizes.
+    # A platform may also set RANK per node, under a launcher that starts more ranks on each.
+    widest = max(place.world_size for place in places)
+    return max(
+        (place for place in places if place.world_size == widest),
+        key=lambda place: place.local_world_size is not None,
+    )
+
+
+def find_place(environ: Environ) -> Place:
+    place = _from_variables(environ)
+    distributed = sys.modules.get("torch.distributed")
+    # Both calls read local state. A build without distributed support lacks is_initialized.
+    if distributed is None or not getattr(distributed, "is_initialized", bool)():
+        return place
+    rank, world_size = distributed.get_rank(), distributed.get_world_size()
+    if world_size != place.world_size:  # the variables describe some outer launcher
+        place = Place(local_rank=_integer(environ, "LOCAL_RANK"))
+    if place.local_world_size is None and has_loopback_master(environ):
+        place = replace(place, local_world_size=world_size)
+    return replace(place, rank=rank, world_size=world_size)

@@ -1,0 +1,80 @@
+"""Exit and fork, for all the clients of a process."""
+
+import atexit
+import os
+import sys
+import time
+import weakref
+from collections.abc import Iterable
+from typing import Protocol
+
+from perfd.client._naming import in_worker_process
+from perfd.protocol import Status
+
+FLUSH_SECONDS = 1.0
+
+
+class Member(Protocol):
+    def _end(self, status: Status, deadline: float) -> None: ...
+    def _flushed(self, deadline: float) -> bool: ...
+    def _reset(self) -> None: ...
+
+
+_members: "weakref.WeakSet[Member]" = weakref.WeakSet()
+_sending: set[Member] = set()  # strong: a client that nobody holds still ends with the process
+_earlier_error: object = None
+
+
+def enroll(member: Member) -> None:
+    _members.add(member)
+
+
+def flush_at_exit(member: Member) -> None:
+    global _earlier_error
+    if not _sending:
+        _earlier_error = getattr(sys, "last_value", None)
+        if in_worker_process() and (util := sys.modules.get("multiprocessing.util")):
+            util.Finalize(None, _at_exit, exitpriority=0)  # forked workers skip atexit
+    _forget_flushed(list(_sending))
+    _sending.add(member)
+
+
+def _forget_flushed(members: Iterable[Member], deadline: float = 0.0) -> None:
+    for member in members:
+        if member._flushed(deadline):
+            _sending.discard(member)
+
+
+def _exit_status() -> Status:
+    # multiprocessing runs its finalizers while the worker's exception is still in flight, and
+    # torch's spawn turns that exception into sys.exit(1).
+    error = sys.exc_info()[1]
+    if isinstance(error, SystemExit):
+        error = error.__context__ if error.code else None
+    # The interpreter notes an uncaught exception in sys.last_value, so no hook is needed.
+    # At a prompt, that exception has not ended the process.
+    uncaught = getattr(sys, "last_value", None) is not _earlier_error and not hasattr(sys, "ps1")
+    return "failed" if error is not None or uncaught else "exited"
+
+
+def _at_exit() -> None:
+    members, status = list(_sending), _exit_status()
+    deadline = time.monotonic() + FLUSH_SECONDS
+    try:
+        for member in members:
+            member._end(status, deadline)
+        _forget_flushed(members, deadline)
+    except KeyboardInterrupt:
+        pass  # the process is on its way out already
+    _sending.clear()
+
+
+def _after_fork() -> None:
+    _sending.clear()
+    for member in list(_members):
+        member._reset()
+
+
+atexit.register(_at_exit)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,152 @@
+"""The client's options: `init`'s arguments over PERFD_* variables over defaults."""
+
+import contextlib
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+from perfd import protocol
+from perfd.client._complaints import Complaints
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    run: str | None = None
+    url: str = f"http://127.0.0.1:{protocol.DEFAULT_PORT}"
+    shared_by: int = 1
+    scope: protocol.Scope | None = None
+    reporting_rank: int = 0
+    cumulative: bool = False
+    devices: int = 1
+    device_name: str | None = None
+    precision: protocol.Precision | None = None
+    peak_tflops: float | None = None
+    total_steps: int | None = None
+    warmup_steps: int = 1
+    attention: str | None = None
+    # These have a variable and no argument.
+    token: str | None = None
+    tag: str = ""
+    interval: float = 2.0
+    disabled: bool = False
+    strict: bool = False
+
+
+def clean_text(text: str) -> str:
+    """Make text from the system fit a snapshot: file and host names can hold any bytes."""
+    return text.encode(errors="backslashreplace").decode()[: protocol.MAX_TEXT]
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError("must be a string")
+    if not 0 < len(value.strip()) <= protocol.MAX_TEXT:
+        raise ValueError(f"must be 1 to {protocol.MAX_TEXT} characters")
+    return clean_text(value.strip())
+
+
+def _number(low: float, high: float, *, whole: bool = False, unit: str = "") -> Callable[..., Any]:
+    wanted = f"must be a {'whole ' * whole}number{unit} from {low:g} to {high:g}"
+
+    def parse(value: object) -> float:
+        if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+            raise TypeError(wanted)
+        with contextlib.suppress(ValueError, OverflowError):
+            number = float(value)
+            if low <= number <= high and (number.is_integer() or not whole):
+                return int(number) if whole else number
+        raise ValueError(wanted)
+
+    return parse
+
+
+def _switch(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError("must be true or false")
+    return word in ("1", "true", "yes", "on")
+
+
+def _scope(value: object) -> str:
+    word = str(value).strip().lower()
+    if word not in ("rank", "job"):
+        raise ValueError('must be "rank" or "job"')
+    return word
+
+
+def _url(value: object) -> str:
+    text = _text(value).rstrip("/")
+    with contextlib.suppress(ValueError):  # urlsplit and .port raise it
+        parts = urlsplit(text if "://" in text else f"http://{text}")
+        if parts.port is None and "://" not in text:
+            parts = parts._replace(netloc=f"{parts.netloc}:{protocol.DEFAULT_PORT}")
+        plain = all("!" <= c <= "~" for c in text) and not any(c in text for c in "@?#")
+        if plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return parts.geturl()
+    raise ValueError(f"must look like http://HOST:{protocol.DEFAULT_PORT}")
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "strict": _switch,  # first: it decides what a wrong value among the others does
+    "run": _text,
+    "url": _url,
+    "shared_by": _number(1, protocol.MAX_RANKS, whole=True),
+    "scope": _scope,
+    "reporting_rank": _number(-1, protocol.MAX_RANKS, whole=True),
+    "cumulative": _switch,
+    "devices": _number(1, protocol.MAX_RANKS, whole=True),
+    "device_name": _text,
+    "precision": protocol.parse_precision,
+    "peak_tflops": _number(protocol.MIN_PEAK_TFLOPS, protocol.MAX_PEAK_TFLOPS, unit=" of TFLOP/s"),
+    "total_steps": _number(1, protocol.MAX_INTEGER, whole=True),
+    "warmup_steps": _number(0, protocol.MAX_INTEGER, whole=True),
+    "attention": _text,
+    "token": protocol.parse_token,
+    "tag": _text,
+    "interval": _number(0.01, 3600, unit=" of seconds"),
+    "disabled": _switch,
+}
+_OTHER_VARIABLES = {"peak_tflops": ["DEVICE_TFLOPS"]}
+_SECRET = ("token", "url")  # a refused URL may hold a password
+
+
+def _shown(name: str, value: object) -> str:
+    return "" if name in _SECRET else f", not {value!r}"
+
+
+def resolve(arguments: Mapping[str, object], environ: Mapping[str, str]) -> Options:
+    """Raise for a wrong argument; log and ignore a wrong variable. None means not given."""
+    values: dict[str, Any] = {}
+    for name, value in arguments.items():
+        if value is not None:
+            try:
+                values[name] = _PARSERS[name](value)
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"perfd: {name} {error}{_shown(name, value)}") from None
+    given = set(values)
+
+    complaints = Complaints(strict=False)
+    for name, parse in _PARSERS.items():
+        for variable in (f"PERFD_{name.upper()}", *_OTHER_VARIABLES.get(name, ())):
+            text = environ.get(variable, "")
+            if name in values or not text.strip():
+                continue
+            try:
+                values[name] = parse(text)
+            except ValueError as error:
+                problem = f"{variable} is ignored: it {error}{_shown(name, text)}"
+                complaints.bad_input(variable, problem)
+        complaints.strict = values.get("strict", False)
+
+    if values.get("scope") == "job":
+        name, harmless, problem = "shared_by", 1, 'does not go with scope="job"'
+    else:
+        name, harmless, problem = "reporting_rank", 0, 'needs scope="job"'
+    if values.get(name, harmless) != harmless:
+        if name in given:
+            raise ValueError(f"perfd: {name} {problem}")
+        complaints.bad_input(name, f"PERFD_{name.upper()} is ignored: it {problem}")
+        del values[name]
+    return Options(**values)

@@ -1,0 +1,100 @@
+"""The background thread that posts snapshots."""
+
+import queue
+import signal
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from perfd.client._complaints import Complaints, warn
+from perfd.client._http import Connection, DaemonError, RefusedError
+from perfd.client._options import Options
+from perfd.protocol import SNAPSHOTS_PATH, Snapshot, Status
+
+_TIMEOUT_SECONDS = 5.0
+
+
+class Backoff:
+    """Allows a warning at once, then after a minute, then ever more rarely, down to hourly."""
+
+    def __init__(self) -> None:
+        self._next_at = float("-inf")
+        self._wait_seconds = 60.0
+
+    def allows(self, now: float) -> bool:
+        if now < self._next_at:
+            return False
+        self._next_at = now + self._wait_seconds
+        self._wait_seconds = min(2 * self._wait_seconds, 3600.0)
+        return True
+
+
+class Sender:
+    """Posts at once, then every interval, and a last time when told the final status."""
+
+    def __init__(self, options: Options, snapshot: Callable[[Status], Snapshot]) -> None:
+        self.reply: tuple[float, dict[str, Any]] | None = None  # when, and the run's figures
+        self.error: Exception | None = None  # for PERFD_STRICT to raise on the trainer's thread
+        self._interval_seconds = options.interval
+        self._snapshot = snapshot
+        self._connection = Connection(options.url, options.token, _TIMEOUT_SECONDS)
+        self._backoff = Backoff()
+        self._complaints = Complaints(strict=False)
+        # Unlike an Event's, a SimpleQueue's put() is safe inside a signal handler.
+        self._requests: queue.SimpleQueue[Status] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="perfd-sender", daemon=True)
+        self._thread.start()
+
+    def send_now(self, status: Status = "running") -> None:
+        self._requests.put(status)
+
+    def wait(self, seconds: float) -> bool:
+        """Wait for the last snapshot to go. Return whether the thread has ended."""
+        self._thread.join(max(seconds, 0))
+        return not self._thread.is_alive()
+
+    def _run(self) -> None:
+        if hasattr(signal, "pthread_sigmask"):
+            # If the trainer has restored SIGPIPE's default, a closed socket would kill it.
+            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
+        status: Status = "running"
+        while True:
+            self._send(status)
+            if status != "running":
+                break
+            try:
+                status = self._requests.get(timeout=self._interval_seconds)
+            except queue.Empty:
+                continue
+        self._connection.close()
+
+    def _send(self, status: Status) -> None:
+        try:
+            snapshot = self._snapshot(status)
+            figures = self._connection.request(SNAPSHOTS_PATH, snapshot).get("figures")
+            if not isinstance(figures, dict):
+                raise DaemonError("the reply is not a perfd daemon's")
+            self.reply = (time.monotonic(), figures)
+            self._log_findings(snapshot, figures)
+        except RefusedError as error:
+            self.error = error
+            self._warn(f"{self._connection.url} refuses this rank's snapshots ({error})")
+        except DaemonError as error:
+            self._warn(
+                f"no daemon answers at {self._connection.url} ({error}). Training goes on, and "
+                "delivery resumes by itself. Start `perfd serve`, or set PERFD_DISABLED=1"
+            )
+        except Exception as error:
+            self.error = error
+            self._warn(f"sending a snapshot failed, and training goes on: {error!r}")
+
+    def _warn(self, message: str) -> None:
+        if self._backoff.allows(time.monotonic()):
+            warn(message)
+
+    def _log_findings(self, snapshot: Snapshot, figures: dict[str, Any]) -> None:
+        """Say why there is no MFU where people are looking: in one rank's log."""
+        for finding in figures.get("findings", ()):
+            if snapshot.rank == 0 or finding["kind"] == "ambiguous_scope":
+                self._complaints.once(finding["kind"], str(finding["message"]))

@@ -1,0 +1,1 @@
+"""The hardware: peak tables, NVML and its poller."""

@@ -1,0 +1,81 @@
+"""Polls NVML on a thread of its own, so that a stuck driver holds up nothing else."""
+
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+
+from perfd.devices.nvml import NvmlError
+from perfd.devices.readings import Gpu, NodeStatus
+
+_logger = logging.getLogger("perfd.devices")
+
+_STALE_AFTER_POLLS = 3
+_MOST_POLLS_SKIPPED = 7  # between tries while NVML fails: a failing init can be costly
+
+
+class Poller:
+    """There is one thread, ever: while a call is stuck, no other poll starts."""
+
+    def __init__(
+        self,
+        read: Callable[[], tuple[str, tuple[Gpu, ...]]],
+        interval_seconds: float,
+        clock: Callable[[], float],
+    ) -> None:
+        # The GPUs last seen. Who they are does not go stale as their readings do.
+        self.inventory: tuple[Gpu, ...] = ()
+        self._read = read
+        self._interval_seconds = interval_seconds
+        self._clock = clock
+        self._latest = (clock(), NodeStatus(problem="the first poll has not ended"))
+        self._failures = self._polls_to_skip = 0
+        self._polled = threading.Event()
+        self._stopped = threading.Event()
+
+    def start(self, wait_seconds: float) -> None:
+        """Start polling, and wait at most this long for the first result."""
+        threading.Thread(target=self._run, name="perfd-nvml", daemon=True).start()
+        self._polled.wait(wait_seconds)
+
+    def stop(self) -> None:
+        """Does not wait: the thread may never come back."""
+        self._stopped.set()
+
+    def status(self) -> NodeStatus:
+        polled_at, status = self._latest
+        age = self._clock() - polled_at
+        if age >= _STALE_AFTER_POLLS * self._interval_seconds:
+            status = NodeStatus(problem=f"no poll has ended for {age:.0f} s")
+        return replace(status, poll_age_seconds=age)
+
+    def poll(self) -> None:
+        earlier = status = self._latest[1]
+        if self._polls_to_skip:
+            self._polls_to_skip -= 1
+        else:
+            status = self._ask()
+        self._latest = (self._clock(), status)
+        if status.problem and status.problem != earlier.problem:
+            _logger.info("no GPU readings: %s", status.problem)
+        elif status.nvml_up and not earlier.nvml_up:
+            _logger.info("NVML is up, with %d GPUs", len(status.gpus))
+
+    def _ask(self) -> NodeStatus:
+        try:
+            driver, gpus = self._read()
+        except Exception as error:
+            self._polls_to_skip = min(self._failures, _MOST_POLLS_SKIPPED)
+            self._failures += 1
+            cause = str(error) if isinstance(error, NvmlError) else repr(error)
+            return NodeStatus(problem=f"NVML is not available ({cause})")
+        self._failures, self.inventory = 0, gpus
+        if gpus and not any(gpu.up for gpu in gpus):
+            return NodeStatus(problem="no GPU answers", driver=driver, gpus=gpus)
+        return NodeStatus(nvml_up=True, driver=driver, gpus=gpus)
+
+    def _run(self) -> None:
+        while not self._stopped.is_set():
+            self.poll()
+            self._polled.set()
+            self._stopped.wait(self._interval_seconds)

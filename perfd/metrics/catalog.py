@@ -1,0 +1,202 @@
+"""Every metric, defined once. The scrape and docs/metrics.md are both made from this."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+from perfd._version import __version__
+from perfd.accounting.views import STATES, RunView
+from perfd.devices.readings import NodeStatus
+
+Labels = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Scrape:
+    runs: list[RunView]
+    node: NodeStatus
+    snapshots: Mapping[str, int]  # by result
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A counter if its name ends in `_total`, else a gauge."""
+
+    name: str
+    help: str
+    samples: Callable[[Any], Iterable[tuple[Labels, float | None]]]  # None is left out
+    labels: Labels = ()
+
+    @property
+    def kind(self) -> str:
+        return "counter" if self.name.endswith("_total") else "gauge"
+
+
+@dataclass(frozen=True)
+class Group:
+    prefix: str
+    labels: Labels
+    note: str
+    subjects: Callable[[Scrape], Iterable[tuple[Labels, Any]]]
+    metrics: tuple[Metric, ...]
+
+
+def _field(name: str, help: str, attribute: str | None = None) -> Metric:
+    read = attrgetter(attribute or name)
+    return Metric(name, help, lambda subject: [((), read(subject))])
+
+
+def _counter(name: str, help: str) -> Metric:
+    return _field(f"{name}_total", help, f"counters.{name}")
+
+
+def _reading(name: str, help: str) -> Metric:
+    return Metric(name, help, lambda pair: [((), pair[0].readings.get(name))])
+
+
+def _each_run(scrape: Scrape) -> Iterable[tuple[Labels, RunView]]:
+    return (((run.run,), run) for run in scrape.runs)
+
+
+_RUN = Group(
+    "perfd_run_",
+    ("run",),
+    "Each daemon states the whole run, scaled from the ranks that it hears. Never sum these "
+    "across daemons.",
+    _each_run,
+    (
+        Metric(
+            "info",
+            "Always 1. What the run is rated against.",
+            lambda run: [((run.device, run.precision, run.peak_source, run.attention), 1)],
+            ("device", "precision", "peak_source", "attention"),
+        ),
+        Metric(
+            "state",
+            "1 for the run's current state, 0 for the others.",
+            lambda run: [((state,), state == run.state) for state in STATES],
+            ("state",),
+        ),
+        Metric(
+            "finding",
+            "1 while a finding holds. The rank is empty when it is about the whole run.",
+            lambda run: [
+                ((finding.kind, "" if finding.rank is None else str(finding.rank)), 1)
+                for finding in run.findings
+            ],
+            ("kind", "rank"),
+        ),
+        _field("step", "The highest of the ranks' latest steps."),
+        _field("start_time_seconds", "Unix time at which this attempt started."),
+        _field("world_devices", "World size times devices per process."),
+        _field("coverage_ratio", "Share of the run's devices whose ranks are live on this daemon."),
+        _field("mfu_ratio", "Model FLOPs over peak FLOPs, in the live window."),
+        _field("hfu_ratio", "MFU plus the padding and recomputation that were reported."),
+        _field("tokens_per_second", "Tokens per second without padding, in the live window."),
+        _field("samples_per_second", "Samples per second, in the live window."),
+        _field("model_flops_per_second", "Model FLOPs per second, in the live window."),
+        _field("peak_flops_per_second", "Dense peak of all the run's devices."),
+        _field("step_seconds", "Time over the rise in step, in the live window."),
+        _field("padding_ratio", "Reported padding as a share of the positions run."),
+        _field("eta_seconds", "Time until total_steps at the live step time."),
+        _field("trained_tokens", "Tokens of the whole run, warm-up included."),
+        _field("trained_flops", "Model FLOPs of the whole run, warm-up included."),
+        _field("trained_estimated", "1 if the trained totals are not exact, else 0."),
+    ),
+)
+
+_LOCAL = Group(
+    "perfd_local_",
+    ("run",),
+    "Only the ranks that this daemon hears. Sum these across daemons.",
+    _each_run,
+    (
+        _field("devices", "Devices whose ranks are live on this daemon.", "local_devices"),
+        _field(
+            "peak_flops_per_second", "Dense peak of those devices.", "local_peak_flops_per_second"
+        ),
+        _counter("tokens", "Tokens without padding, warm-up included."),
+        _counter("padding_tokens", "Padding positions, warm-up included."),
+        _counter("model_flops", "Model FLOPs after warm-up, where the peak is known."),
+        _counter("padding_flops", "FLOPs on padding after warm-up, where the peak is known."),
+        _counter("recompute_flops", "FLOPs recomputed after warm-up, where the peak is known."),
+        _counter("capacity_flops", "Peak times the time of those FLOPs, and of stalls."),
+    ),
+)
+
+_RANK = Group(
+    "perfd_rank_",
+    ("run", "rank"),
+    "One set for each rank that this daemon hears.",
+    lambda scrape: (((run.run, str(rank.rank)), rank) for run in scrape.runs for rank in run.ranks),
+    (
+        Metric(
+            "info",
+            "Always 1. The rank's host, and the UUID of its first GPU if known.",
+            lambda rank: [((rank.host, next(iter(rank.uuids), "")), 1)],
+            ("host", "uuid"),
+        ),
+        _field("step", "The step of its latest report."),
+        _field("last_step_age_seconds", "Time since its latest report, until it ends."),
+        _field("model_flops_total", "Its share of the model FLOPs after warm-up."),
+    ),
+)
+
+_GPU = Group(
+    "perfd_gpu_",
+    ("gpu", "uuid"),
+    "One set for each GPU of this node; `gpu` is NVML's index. A reading that the GPU does not "
+    "support is absent, and all are absent once no poll has ended for three poll intervals.",
+    lambda scrape: (
+        ((str(gpu.index), gpu.uuid), (gpu, scrape.node.driver)) for gpu in scrape.node.gpus
+    ),
+    (
+        Metric(
+            "info",
+            "Always 1. The GPU's name and the driver's version.",
+            lambda pair: [((pair[0].name, pair[1]), 1)],
+            ("name", "driver"),
+        ),
+        Metric("up", "1 if the GPU answers, 0 if it is lost.", lambda pair: [((), pair[0].up)]),
+        _reading("utilization_ratio", "Share of time with any kernel running, a waiting one too."),
+        _reading("memory_used_bytes", "Memory in use."),
+        _reading("memory_total_bytes", "Memory installed."),
+        _reading("power_watts", "Power draw."),
+        _reading("power_limit_watts", "The power limit in force."),
+        _reading("energy_joules_total", "Energy used since the driver was loaded."),
+        _reading("temperature_celsius", "Temperature of the die."),
+        _reading("sm_clock_hertz", "Clock of the streaming multiprocessors."),
+        Metric(
+            "throttled",
+            "1 while this reason holds the clocks down, else 0.",
+            lambda pair: [((reason,), held) for reason, held in pair[0].throttled.items()],
+            ("reason",),
+        ),
+    ),
+)
+
+_DAEMON = Group(
+    "perfd_",
+    (),
+    "The daemon itself.",
+    lambda scrape: [((), scrape)],
+    (
+        Metric(
+            "build_info",
+            "Always 1. perfd's version.",
+            lambda _: [((__version__,), 1)],
+            ("version",),
+        ),
+        _field("nvml_up", "1 if NVML gives current readings, else 0.", "node.nvml_up"),
+        _field("nvml_poll_age_seconds", "Time since a poll last ended.", "node.poll_age_seconds"),
+        Metric(
+            "snapshots_total",
+            "Snapshots received, by result: accepted, stale, invalid or denied.",
+            lambda scrape: [((result,), count) for result, count in scrape.snapshots.items()],
+            ("result",),
+        ),
+    ),
+)
+
+GROUPS = (_RUN, _LOCAL, _RANK, _GPU, _DAEMON)

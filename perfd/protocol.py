@@ -1,0 +1,199 @@
+"""The snapshot that a trainer posts to the daemon, defined once for both ends.
+
+Standard library only. The daemon derives its validation and its OpenAPI description from the
+field metadata. Released clients must keep working, so a new field needs a default.
+"""
+
+from dataclasses import MISSING, dataclass, field
+from typing import Any, Literal, get_args
+
+DEFAULT_PORT = 9473
+SNAPSHOTS_PATH = "/api/v1/snapshots"
+RUNS_PATH = "/api/v1/runs"
+HEALTH_PATH = "/healthz"
+
+MAX_TEXT = 256
+MAX_AMOUNT = 1e40  # far above any real total, and low enough that no sum overflows
+MAX_INTEGER = 2**53
+MAX_RANKS = 10_000_000
+MAX_UUIDS = 64
+MAX_SECONDS = 1e10
+MIN_PEAK_TFLOPS = 1e-9
+MAX_PEAK_TFLOPS = 1e6  # anything larger was typed in FLOP/s
+
+Precision = Literal["fp32", "tf32", "fp16", "bf16", "fp8", "fp4"]
+Scope = Literal["rank", "job"]
+Status = Literal["running", "finished", "exited", "failed"]
+
+PRECISIONS: tuple[Precision, ...] = get_args(Precision)
+_PRECISION_SPELLINGS: dict[str, Precision] = {
+    **{name: name for name in PRECISIONS},
+    "float32": "fp32",
+    "float16": "fp16",
+    "bfloat16": "bf16",
+    "float8": "fp8",
+    "float8_e4m3fn": "fp8",
+    "float8_e5m2": "fp8",
+}
+
+
+def parse_precision(value: object) -> Precision:
+    """Read a precision from its name or from a torch dtype."""
+    name = str(value).strip().lower().removeprefix("torch.").removesuffix("-mixed")
+    if name not in _PRECISION_SPELLINGS:
+        raise ValueError(f"must be one of {', '.join(PRECISIONS)}")
+    return _PRECISION_SPELLINGS[name]
+
+
+def parse_token(text: str) -> str:
+    """Trim a bearer token, which often comes from a file with a final newline."""
+    token = text.strip()
+    if not token or not all("!" <= character <= "~" for character in token):
+        raise ValueError("must be printable ASCII without spaces")
+    return token
+
+
+def read_boot_id() -> str:
+    """The kernel's boot id, the same in all of a machine's containers; empty off Linux."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id", encoding="ascii") as file:
+            return file.read(MAX_TEXT).strip()
+    except (OSError, ValueError):
+        return ""
+
+
+def printable(text: str) -> str:
+    """Escape whatever a terminal or a log would act on instead of showing."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def described(description: str, default: Any = MISSING, **limits: float) -> Any:
+    """A dataclass field with its description and limits, under the names pydantic reads."""
+    return field(default=default, metadata={"description": description, **limits})
+
+
+def _amount(description: str, default: Any = 0) -> Any:
+    return described(description, default, ge=0, le=MAX_AMOUNT)
+
+
+def _seconds(description: str, default: Any = MISSING) -> Any:
+    return described(description, default, ge=0, le=MAX_SECONDS)
+
+
+def _number_of(description: str, default: int | None = 1) -> Any:
+    return described(description, default, ge=1, le=MAX_RANKS)
+
+
+class _Strict:
+    """Tells the daemon's validator to convert nothing: "5" and true are not numbers."""
+
+    __slots__ = ()
+    __pydantic_config__: Any = {  # noqa: RUF012
+        "strict": True,
+        "allow_inf_nan": False,
+        "str_max_length": MAX_TEXT,
+    }
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Work(_Strict):
+    """Running totals of one process, not yet divided by `shared_by`. None may ever fall."""
+
+    tokens: float = _amount("Tokens, without padding.", MISSING)
+    flops: float = _amount(
+        "The whole model's forward and backward FLOPs over those tokens, without recomputation. "
+        "While it is 0 there is no MFU."
+    )
+    padding_tokens: float = _amount("Padding positions that were run.")
+    padding_flops: float = _amount("FLOPs spent on padding.")
+    recompute_flops: float = _amount("FLOPs spent on recomputing activations.")
+    samples: float = _amount("Samples.")
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class TimedWork(Work):
+    """Running totals from the report that ended warm-up (left out) to a later one (included)."""
+
+    seconds: float = _seconds("Monotonic time between those two reports.")
+    steps: float = _amount("The rise in `step` between them.")
+    token_seconds: float | None = _seconds(
+        "The part of `seconds` whose tokens are known. Default: all.", None
+    )
+    flops_seconds: float | None = _seconds(
+        "The part of `seconds` whose FLOPs are known. Default: all, if `flops` is not 0.", None
+    )
+    step_seconds: float | None = _seconds(
+        "The part of `seconds` that `steps` took. Default: all.", None
+    )
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class LastStep(_Strict):
+    """`timed` as it stood at the two ends of the latest whole step or steps."""
+
+    start: TimedWork
+    end: TimedWork
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Snapshot(_Strict):
+    """All that one process has done so far. Unknown fields are ignored."""
+
+    run: str = described("The run's name, the same on all its ranks.", min_length=1)
+    client_id: str = described("Random, and new for every process.", min_length=1)
+    sequence: int = described(
+        "Rises with every snapshot. One that is not above the last heard is ignored.",
+        ge=0,
+        le=MAX_INTEGER,
+    )
+    age_seconds: float = _seconds("Monotonic time since this client started.")
+    interval_seconds: float = described("Time between snapshots.", 2.0, gt=0, le=3600)
+    status: Status = described("`running` in every snapshot but the last.", "running")
+
+    rank: int = described("This process's rank, below `world_size`.", 0, ge=0, le=MAX_RANKS)
+    world_size: int = _number_of("Processes in the run.")
+    local_world_size: int | None = _number_of("Processes of the run on this node.", None)
+    host: str = described("The node's name.", "")
+    boot_id: str = described("/proc/sys/kernel/random/boot_id, to recognise the node.", "")
+    launch_id: str = described("Equal within a node, and changed by a restart, if known.", "")
+    tag: str = described("Free text by which `GET /api/v1/runs` can select this run.", "")
+
+    scope: Scope | None = described("Whose work the counts are: this rank's or the job's.", None)
+    shared_by: int = _number_of("Ranks that report the same work; each counts 1/N.")
+    devices: int = _number_of("Devices that each process drives.")
+    device_name: str | None = described(
+        "As the driver or torch spells it. If unset, a daemon on the same node names it.", None
+    )
+    device_uuids: tuple[str, ...] = described("This process's GPUs.", (), max_length=MAX_UUIDS)
+    device_units: int | None = _number_of("The device's SMs or compute units.", None)
+    precision: Precision | None = described("Default: bf16, or fp16 where there is none.", None)
+    peak_tflops: float | None = described(
+        "Dense TFLOP/s of one device; overrides the daemon's tables.",
+        None,
+        ge=MIN_PEAK_TFLOPS,
+        le=MAX_PEAK_TFLOPS,
+    )
+    attention: str | None = described("The attention convention that `flops` follows.", None)
+    total_steps: int | None = described("The step at which it ends.", None, ge=1, le=MAX_INTEGER)
+
+    step: int | None = described("The latest report's step.", None, ge=0, le=MAX_INTEGER)
+    seconds_since_report: float | None = _seconds(
+        "Time since the latest report. Unset before the first, and required from then on.", None
+    )
+    usual_gap_seconds: float | None = _seconds(
+        "The usual time between reports, a burst counting as one. Default: the step time.", None
+    )
+    pause_seconds: float | None = _seconds("How long the open pause has lasted, if any.", None)
+    seconds_since_pause: float | None = _seconds("Time since the latest pause ended.", None)
+    dropped_counts: int = described("Bad counts that were dropped.", 0, ge=0, le=MAX_INTEGER)
+    flops_incomplete: bool = described("Whether some tokens came without their FLOPs.", False)
+
+    total: Work = described("All work, warm-up included.", Work(tokens=0))
+    timed: TimedWork | None = described(
+        "Work and time since warm-up, up to the latest report. Unset during warm-up.", None
+    )
+    last_step: LastStep | None = described(
+        "Gives a restarted daemon a rate at once, and keeps live rates to whole steps when a "
+        "step has several reports. If unset, live rates run from `timed` to `timed`.",
+        None,
+    )

@@ -1,0 +1,1 @@
+"""The daemon. The only package that imports FastAPI, pydantic and uvicorn."""

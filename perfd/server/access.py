@@ -1,0 +1,33 @@
+"""The write rule."""
+
+import hmac
+import ipaddress
+from typing import NamedTuple
+
+from perfd.server.settings import Settings
+
+
+class Refusal(NamedTuple):
+    status: int
+    detail: str
+
+
+def refusal(settings: Settings, peer: str, authorization: str) -> Refusal | None:
+    """Why a request may not write. `peer` is the socket's address, never a forwarding header's."""
+    if settings.token is not None:
+        scheme, _, token = authorization.partition(" ")
+        matches = hmac.compare_digest(token.strip().encode(), settings.token.encode())
+        if scheme.lower() == "bearer" and matches:
+            return None
+        problem = "the token is wrong" if token else "this daemon needs a token"
+        return Refusal(401, f"{problem}: set PERFD_TOKEN in the trainer to the daemon's --token")
+
+    address = ipaddress.ip_address(peer.partition("%")[0])
+    address = getattr(address, "ipv4_mapped", None) or address
+    if address.is_loopback or any(address in network for network in settings.allow_from):
+        return None
+    return Refusal(
+        403,
+        f"{address} may not write here: start the daemon with --allow-from {address}, or with "
+        "--token and set PERFD_TOKEN in the trainer",
+    )

@@ -1,0 +1,99 @@
+"""The daemon put together, on threads of its own. Signals are left to the caller."""
+
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+import uvicorn
+
+from perfd.accounting import Ledger
+from perfd.devices.nvml import Nvml
+from perfd.devices.peaks import PeaksFileError, load_peaks_file
+from perfd.devices.poller import Poller
+from perfd.devices.rating import Rater
+from perfd.protocol import read_boot_id
+from perfd.server.app import create_app
+from perfd.server.settings import Address, Settings, SettingsError
+
+_FIRST_POLL_SECONDS = 1.0
+_BACKLOG = 4096
+
+
+class _Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # Wait for nobody: a half-sent snapshot is sent again, to the next daemon.
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await super().shutdown(sockets)
+
+
+class Daemon:
+    """Reads its files and binds its port at once, and raises SettingsError if it cannot."""
+
+    def __init__(self, settings: Settings, clock: Callable[[], float] = time.monotonic) -> None:
+        try:
+            file_peaks = load_peaks_file(settings.peaks) if settings.peaks else {}
+        except PeaksFileError as error:
+            raise SettingsError(str(error)) from None
+        self._socket = _listen(settings.listen)
+        self.address = Address(*self._socket.getsockname()[:2])
+        self._poller = Poller(Nvml().read, settings.poll_interval, clock)
+        ledger = Ledger(settings.limits, clock(), unix_offset=time.time() - clock())
+        app = create_app(settings, ledger, Rater(file_peaks, read_boot_id()), self._poller, clock)
+        self._server = _Server(
+            uvicorn.Config(
+                app,
+                log_config=None,
+                log_level="error",
+                access_log=False,
+                proxy_headers=False,  # or a header could pose as loopback
+                lifespan="off",
+                ws="none",
+                backlog=_BACKLOG,
+                timeout_keep_alive=75,
+                timeout_graceful_shutdown=2,
+            )
+        )
+        self._thread = threading.Thread(
+            target=self._server.run, args=([self._socket],), name="perfd-http", daemon=True
+        )
+
+    def start(self) -> None:
+        """Early connections wait in the socket's backlog, so the daemon is usable on return."""
+        self._poller.start(_FIRST_POLL_SECONDS)
+        self._thread.start()
+
+    @property
+    def is_serving(self) -> bool:
+        return self._thread.is_alive()
+
+    def stop(self) -> None:
+        self._poller.stop()
+        self._server.should_exit = True
+        if self._thread.is_alive():
+            self._thread.join(5)
+        self._socket.close()
+
+
+def _listen(address: Address) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, where = min(found, key=lambda entry: entry[0])  # IPv4 first
+        # With its protocol named, asyncio sets TCP_NODELAY on each connection.
+        listener = socket.socket(family, kind, protocol)
+        try:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if address.host == "::":
+                listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+            listener.bind(where)
+            listener.listen(_BACKLOG)
+        except OSError:
+            listener.close()
+            raise
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise SettingsError(
+            f"cannot listen on {address}: {cause}. Choose another address with --listen"
+        ) from None
+    return listener

@@ -1,0 +1,80 @@
+"""The parts of the OpenAPI description that FastAPI cannot derive from the routes."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic import TypeAdapter
+
+from perfd.protocol import Snapshot
+from perfd.server.replies import Problem
+
+DESCRIPTION = """\
+A trainer posts a snapshot of its **running totals** from a background thread: one at once, one
+every `interval_seconds` whether or not it has made progress, and a last one with its final
+`status`. A lost, repeated or reordered snapshot costs nothing, so never queue or wait for one.
+
+1. At start, pick a random `client_id` and note a monotonic clock.
+2. After each step, add its work to `total`, and note `step` and the time.
+3. The first step is warm-up. At its end, set `timed` to zeros. After each later step, add its
+   work to `timed` as well, and set `timed.seconds` to the time from the end of warm-up to the end
+   of this step (not to the time of sending).
+4. In each snapshot, raise `sequence`, and fill in `age_seconds` and `seconds_since_report`.
+
+MFU needs `flops` and a peak: `peak_tflops`, or a `device_name` that the daemon knows. Every rank
+posts for itself under the same `run`, with its `rank` and `world_size`.
+"""
+
+# Eleven steps of half a second on one H100, at an MFU of 0.4.
+EXAMPLE = {
+    "run": "llama-8b",
+    "client_id": "5f0c2a9e41d7",
+    "sequence": 3,
+    "age_seconds": 6.0,
+    "rank": 0,
+    "world_size": 1,
+    "device_name": "NVIDIA H100 80GB HBM3",
+    "step": 11,
+    "seconds_since_report": 0.25,
+    "total": {"tokens": 45056, "flops": 2.17668e15},
+    "timed": {"tokens": 40960, "flops": 1.9788e15, "seconds": 5.0, "steps": 10},
+}
+
+SNAPSHOT_OPERATION: dict[str, Any] = {
+    "requestBody": {
+        "required": True,
+        "content": {
+            "application/json": {
+                "schema": {"$ref": "#/components/schemas/Snapshot"},
+                "example": EXAMPLE,
+            }
+        },
+    },
+    "security": [{}, {"token": []}],
+}
+
+SNAPSHOT_REFUSALS: dict[int | str, dict[str, Any]] = {
+    status: {"model": Problem, "description": description}
+    for status, description in {
+        400: "The body is not JSON.",
+        401: "The daemon has a token, and this is not it.",
+        403: "The daemon has no token, and the sender is not on loopback or in --allow-from.",
+        413: "The body is too large.",
+        415: "The Content-Type is not application/json.",
+        422: "A field is wrong. Nothing was changed.",
+    }.items()
+}
+
+
+def complete(app: FastAPI) -> None:
+    """Add the snapshot's schema, as its route reads the body itself, and the token."""
+    derive = app.openapi
+
+    def openapi() -> dict[str, Any]:
+        document = derive()
+        schema = TypeAdapter(Snapshot).json_schema(ref_template="#/components/schemas/{model}")
+        components = document["components"]
+        components["schemas"].update(schema.pop("$defs"), Snapshot=schema)
+        components["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        return document
+
+    app.openapi = openapi  # type: ignore[method-assign]

@@ -1,0 +1,34 @@
+"""The bodies that the API answers with."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from perfd.accounting.views import Figures, RunView
+from perfd.protocol import described
+
+
+@dataclass(frozen=True, kw_only=True)
+class Receipt:
+    result: Literal["accepted", "stale"] = described("`stale`: a later one was heard already.")
+    figures: Figures | None = described("The run, unless it has been forgotten.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Runs:
+    runs: list[RunView]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Health:
+    service: Literal["perfd"] = "perfd"
+    status: Literal["ok"] = "ok"
+    version: str
+    nvml_up: bool
+    nvml_problem: str | None = described("Why there are no GPU readings.")
+    write_problem: str | None = described("Why a write with this request's token would fail.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    detail: str = described("What is wrong.")
+    field: str | None = described("The first field at fault, such as `total.tokens`.", None)

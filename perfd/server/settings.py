@@ -1,0 +1,106 @@
+"""The daemon's settings. Each is a flag, and a PERFD_* variable of the same name."""
+
+import contextlib
+import ipaddress
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
+
+from perfd.accounting import Limits
+from perfd.protocol import DEFAULT_PORT, parse_token
+
+Network = ipaddress.IPv4Network | ipaddress.IPv6Network
+
+
+class SettingsError(ValueError):
+    pass
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def _address(text: str) -> Address:
+    match = re.fullmatch(r"(?:(?:\[([^\]]+)\]|([^:/\s]*)):)?([0-9]{1,5})", text.strip())
+    if match is None or int(match[3]) > 65535:
+        raise ValueError("must be HOST:PORT, such as 127.0.0.1:9473, 0.0.0.0:9473 or [::]:9473")
+    bracketed, plain, port = match.groups()
+    return Address(bracketed or plain or ("127.0.0.1" if plain is None else "0.0.0.0"), int(port))
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0.01 <= float(text) <= 1e9:
+            return float(text)
+    raise ValueError("must be a number of seconds, 0.01 or more")
+
+
+def _networks(text: str) -> tuple[Network, ...]:
+    try:
+        parts = text.replace(",", " ").split()
+        return tuple(ipaddress.ip_network(part, strict=False) for part in parts)
+    except ValueError:
+        raise ValueError("must be addresses or networks, such as 10.0.0.0/8,fd00::/8") from None
+
+
+def _setting(default: Any, parse: Callable[[str], Any], metavar: str, help: str) -> Any:
+    metadata = {"parse": parse, "metavar": metavar, "help": help}
+    return field(default=default, metadata=metadata, repr=parse is not parse_token)
+
+
+def _duration(default: float, help: str) -> Any:
+    return _setting(default, _seconds, "SECONDS", help)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    listen: Address = _setting(
+        Address("127.0.0.1", DEFAULT_PORT), _address, "HOST:PORT", "where to listen"
+    )
+    window: float = _duration(Limits.window, "the span of the live rates")
+    stall_after: float = _duration(
+        Limits.stall_after, "the least time without a report or snapshot that is trouble"
+    )
+    pause_limit: float = _duration(Limits.pause_limit, "the longest pause that is no stall")
+    start_limit: float = _duration(Limits.start_limit, "the longest start that is no stall")
+    expire_after: float = _duration(
+        Limits.expire_after, "how long a rank is kept after its last snapshot"
+    )
+    poll_interval: float = _duration(2.0, "time between NVML polls")
+    peaks: str | None = _setting(None, str, "FILE", "a TOML file that adds or corrects peaks")
+    token: str | None = _setting(None, parse_token, "TOKEN", "require this token for every write")
+    allow_from: tuple[Network, ...] = _setting(
+        (), _networks, "CIDR", "without a token, also take writes from here; may be repeated"
+    )
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(**{limit.name: getattr(self, limit.name) for limit in fields(Limits)})
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def read_settings(
+    flags: Mapping[str, str | None], environ: Mapping[str, str], **defaults: Any
+) -> Settings:
+    """Flags, by field name, go before variables, and those before `defaults`."""
+    values = dict(defaults)
+    for setting in fields(Settings):
+        source, text = flag_of(setting.name), flags.get(setting.name)
+        if text is None:
+            source = f"PERFD_{setting.name.upper()}"
+            text = environ.get(source, "").strip() or None
+        if text is not None:
+            try:
+                values[setting.name] = setting.metadata["parse"](text)
+            except ValueError as error:
+                shown = f", not {text!r}" if setting.repr else ""
+                raise SettingsError(f"{source} {error}{shown}") from None
+    return Settings(**values)
