@@ -8,10 +8,8 @@ export PATH := $(BIN):$(PATH)
 .PHONY: demo test test-gpu lint docs clean
 
 demo: $(VENV)/installed
-	$(BIN)/perfd run -- $(BIN)/torchrun --nnodes 1 --master-addr 127.0.0.1 \
-		--master-port $$($(BIN)/python -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])') \
-		--nproc-per-node $$($(BIN)/python -c 'import torch; print(torch.cuda.device_count() or 2)') \
-		examples/train_gpt.py
+	@ranks=$$($(BIN)/python -c 'import torch; print(torch.cuda.device_count() or 2)'); set -x; \
+	OMP_NUM_THREADS=1 perfd run -- torchrun --standalone --nproc-per-node $$ranks examples/train_gpt.py
 
 test: $(VENV)/installed
 	@sh tests/support/get-prometheus.sh $(BIN)

@@ -1,0 +1,74 @@
+import os
+import subprocess
+import sys
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.processes import ROOT, FakeDriver, Served, require
+from tests.support.simulation import Simulation
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+INHERITED = (
+    *("PERFD_", "DEVICE_TFLOPS", "FAKENVML_", "SLURM", "OMPI_", "PMIX_", "PADDLE_"),
+    *("TORCHELASTIC_", "MASTER_", "RANK", "WORLD_SIZE", "LOCAL_"),
+)
+
+
+def pytest_configure():
+    """Tests may themselves run under a launcher, or beside a real daemon."""
+    for name in [name for name in os.environ if name.startswith(INHERITED)]:
+        del os.environ[name]
+
+
+@pytest.fixture
+def sim():
+    return Simulation()
+
+
+@pytest.fixture(scope="session")
+def fake_library(tmp_path_factory):
+    require("gcc")
+    folder = tmp_path_factory.mktemp("fakenvml")
+    subprocess.run([sys.executable, ROOT / "tests/fakenvml/build.py", folder], check=True)
+    return folder
+
+
+@pytest.fixture
+def driver(fake_library, tmp_path):
+    return FakeDriver(fake_library, tmp_path / "fakenvml.env")
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """Starts real `perfd serve` processes, and checks that none logged a traceback."""
+    started = []
+
+    def start(*flags, **options):
+        started.append(Served(tmp_path / f"daemon{len(started)}.log", *flags, **options))
+        return started[-1].wait_until_listening()
+
+    yield start
+    for daemon in started:
+        daemon.kill()
+    for daemon in started:
+        assert "Traceback" not in daemon.log
+
+
+@pytest.fixture(scope="module")
+def daemon(tmp_path_factory):
+    """One daemon for a module's tests, which each use run names of their own."""
+    served = Served(tmp_path_factory.mktemp("daemon") / "daemon.log")
+    try:
+        yield served.wait_until_listening()
+    finally:
+        served.kill()
+    assert "Traceback" not in served.log

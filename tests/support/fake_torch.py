@@ -1,0 +1,113 @@
+"""A stand-in for torch with CUDA, which fails a test on any call that would harm training.
+
+It holds the client to the calls that it means to make. tests/gpu checks them against real CUDA.
+"""
+
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+
+def forbid(what):
+    pytest.fail(what)  # a BaseException, which the client does not swallow
+
+
+class Cuda:
+    def __init__(self, names):
+        self.names = names
+        self.initialised = True
+        self.capturing = False
+        self.current = 0
+        self.reserved = {}
+        self.in_flight = []
+        self._thread = threading.get_ident()
+
+    def touch(self):
+        if not self.initialised:
+            forbid("CUDA was initialised")
+        if threading.get_ident() != self._thread:
+            forbid("CUDA was called from another thread")
+
+    def catch_up(self):
+        """The device finishes all the work that is queued."""
+        for work in self.in_flight:
+            work.done = True
+        self.in_flight.clear()
+
+    def is_initialized(self):
+        return self.initialised
+
+    def is_current_stream_capturing(self):
+        self.touch()
+        return self.capturing
+
+    def current_device(self):
+        self.touch()
+        return self.current
+
+    def current_stream(self, device):
+        self.touch()
+        return device
+
+    def device_count(self):
+        return len(self.names)
+
+    def memory_reserved(self, index):
+        return self.reserved.get(index, 0)
+
+    def get_device_properties(self, index):
+        self.touch()
+        uuid = f"fa4e0000-0000-4000-8000-{index:012x}"  # torch leaves out "GPU-"
+        return SimpleNamespace(name=self.names[index], uuid=uuid, multi_processor_count=132)
+
+    def Event(self):
+        return Event(self)
+
+
+class Event:
+    def __init__(self, cuda):
+        self.cuda, self.done = cuda, False
+
+    def record(self, stream):
+        self.cuda.in_flight.append(self)
+
+    def query(self):
+        self.cuda.touch()
+        if self.cuda.capturing:
+            forbid("an event was queried during graph capture")
+        return self.done
+
+
+class Tensor:
+    def __init__(self, cuda, *values, device="cuda"):
+        self.cuda, self.values, self.done = cuda, values, False
+        self.device = SimpleNamespace(type=device)
+
+    def numel(self):
+        return len(self.values)
+
+    def detach(self):
+        return self
+
+    def to(self, device, non_blocking=False):
+        self.cuda.touch()
+        if not non_blocking or self.cuda.capturing:
+            forbid("a copy blocked, or became a part of a graph")
+        self.cuda.in_flight.append(copy := Tensor(self.cuda, *self.values, device=device))
+        return copy
+
+    def item(self):
+        if not self.done:
+            forbid("a tensor was read before it had arrived")
+        return self.values[0]
+
+
+def fake_torch(*names):
+    cuda = Cuda(names)
+    return SimpleNamespace(
+        cuda=cuda,
+        Tensor=Tensor,
+        nn=SimpleNamespace(Parameter=type("Parameter", (), {})),
+        tensor=lambda *values: Tensor(cuda, *values),
+    )

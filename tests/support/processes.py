@@ -1,0 +1,189 @@
+"""Real daemons, trainers and Prometheus servers, all on loopback."""
+
+import http.client
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+from urllib.parse import urlencode
+
+import pytest
+
+from tests.support.series import Series
+
+ROOT = Path(__file__).parents[2]
+PERFD = [sys.executable, "-m", "perfd"]
+H100 = "NVIDIA H100 80GB HBM3"
+
+
+def require(program):
+    if shutil.which(program) is None:
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop(f"{program} is not installed")
+
+
+def wait_for(condition, seconds=30):
+    """Poll until `condition()` is true, and return what it gave."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"not true after {seconds} s"
+        time.sleep(0.02)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def environment(*extra, **variables):
+    merged = {key: value for each in (os.environ, *extra, variables) for key, value in each.items()}
+    return {key: str(value) for key, value in merged.items()}
+
+
+def python_command(code):
+    return [sys.executable, "-c", textwrap.dedent(code)]
+
+
+def run(command, env=None, timeout=90, **options):
+    return subprocess.run(
+        command,
+        env=environment(env or {}),
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        **options,
+    )
+
+
+def run_python(code, env=None, returncode=0):
+    result = run(python_command(code), env)
+    assert result.returncode == returncode, result.stderr
+    return result
+
+
+def torchrun(*arguments, ranks=2):
+    """Static rendezvous on loopback, where torchrun's run id is the word `none`."""
+    where = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks)]
+    return [*launcher, *where, *map(str, arguments)]
+
+
+def request(address, path, body=None, headers=None):
+    connection = http.client.HTTPConnection(address, timeout=10)
+    try:
+        connection.request("GET" if body is None else "POST", path, body, headers or {})
+        response = connection.getresponse()
+        return response.status, response.read().decode(), response.headers
+    finally:
+        connection.close()
+
+
+class Served:
+    """A `perfd serve` process."""
+
+    def __init__(self, log_path, *flags, env=None, listen="127.0.0.1:0"):
+        self.log_path = log_path
+        with log_path.open("w") as log:
+            command = [*PERFD, "serve", *(["--listen", listen] if listen else []), *map(str, flags)]
+            self.process = subprocess.Popen(command, env=environment(env or {}), stderr=log)
+
+    @property
+    def log(self):
+        return self.log_path.read_text()
+
+    def wait_until_listening(self):
+        def announced():
+            assert self.process.poll() is None, self.log
+            return re.search(r"listening on http://(\S+)\n", self.log)
+
+        self.address = wait_for(announced)[1]
+        self.url = f"http://{self.address}"
+        self.env = {"PERFD_URL": self.url, "PERFD_INTERVAL": "0.1", "PERFD_STRICT": "1"}
+        return self
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def get(self, path, headers=None):
+        status, text, _ = request(self.address, path, headers=headers)
+        assert status == 200, text
+        return json.loads(text)
+
+    def post(self, snapshot, **headers):
+        body = snapshot if isinstance(snapshot, bytes) else json.dumps(snapshot)
+        headers = {"Content-Type": "application/json", **headers}
+        status, text, _ = request(self.address, "/api/v1/snapshots", body, headers)
+        return status, json.loads(text)
+
+    def runs(self):
+        return {run["run"]: run for run in self.get("/api/v1/runs")["runs"]}
+
+    def scrape(self):
+        status, text, _ = request(self.address, "/metrics")
+        assert status == 200, text
+        return Series(text)
+
+    def scrape_when(self, condition):
+        return wait_for(lambda: condition(series := self.scrape()) and series)
+
+
+class FakeDriver:
+    """The switches of tests/fakenvml, which a running daemon sees change."""
+
+    def __init__(self, library, path):
+        self.path = path
+        self.env = {"LD_LIBRARY_PATH": library, "FAKENVML_FILE": path}
+        self.switches = {}
+
+    def set(self, **switches):
+        self.switches |= switches
+        lines = [f"FAKENVML_{key.upper()}={value}\n" for key, value in self.switches.items()]
+        draft = self.path.with_suffix(".new")
+        draft.write_text("".join(lines), errors="surrogateescape")
+        draft.replace(self.path)
+        return self.env
+
+    @staticmethod
+    def uuid(index):
+        return f"GPU-fa4e0000-0000-4000-8000-{index:012x}"
+
+
+class Prometheus:
+    def __init__(self, folder, target):
+        require("prometheus")
+        job = {"job_name": "perfd", "static_configs": [{"targets": [target]}]}
+        config = folder / "prometheus.yml"
+        config.write_text(
+            json.dumps({"global": {"scrape_interval": "1s"}, "scrape_configs": [job]})
+        )
+        self.address = f"127.0.0.1:{free_port()}"
+        flags = [f"--config.file={config}", f"--storage.tsdb.path={folder / 'tsdb'}"]
+        flags += [f"--web.listen-address={self.address}", "--log.level=error"]
+        self.process = subprocess.Popen(["prometheus", *flags])
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+
+    def query(self, expression):
+        """The values of an instant query; none while the server starts."""
+        try:
+            status, text, _ = request(
+                self.address, f"/api/v1/query?{urlencode({'query': expression})}"
+            )
+        except ConnectionError:
+            return []
+        assert status in (200, 503), text
+        results = json.loads(text)["data"]["result"] if status == 200 else []
+        return [float(result["value"][1]) for result in results]
