@@ -147,9 +147,7 @@ class Client:
         """Say that the run ended well. Waits up to a second for the last snapshot to go."""
         with self._guard("finish()"):
             if not self._ended:
-                deadline = time.monotonic() + _lifecycle.FLUSH_SECONDS
-                self._end("finished", deadline)
-                self._flushed(deadline)
+                _lifecycle.flush([self], "finished")
                 self._raise_senders_error()
 
     @contextlib.contextmanager

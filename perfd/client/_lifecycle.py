@@ -1,11 +1,12 @@
 """Exit and fork, for all the clients of a process."""
 
 import atexit
+import contextlib
 import os
 import sys
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Protocol
 
 from perfd.client._naming import in_worker_process
@@ -35,14 +36,18 @@ def flush_at_exit(member: Member) -> None:
         _earlier_error = getattr(sys, "last_value", None)
         if in_worker_process() and (util := sys.modules.get("multiprocessing.util")):
             util.Finalize(None, _at_exit, exitpriority=0)  # forked workers skip atexit
-    _forget_flushed(list(_sending))
+    _sending.difference_update([each for each in list(_sending) if each._flushed(deadline=0.0)])
     _sending.add(member)
 
 
-def _forget_flushed(members: Iterable[Member], deadline: float = 0.0) -> None:
+def flush(members: Sequence[Member], status: Status) -> None:
+    """End them, and wait for their last snapshots: once, and for one second in all."""
+    deadline = time.monotonic() + FLUSH_SECONDS
+    _sending.difference_update(members)
     for member in members:
-        if member._flushed(deadline):
-            _sending.discard(member)
+        member._end(status, deadline)
+    for member in members:
+        member._flushed(deadline)
 
 
 def _exit_status() -> Status:
@@ -58,15 +63,8 @@ def _exit_status() -> Status:
 
 
 def _at_exit() -> None:
-    members, status = list(_sending), _exit_status()
-    deadline = time.monotonic() + FLUSH_SECONDS
-    try:
-        for member in members:
-            member._end(status, deadline)
-        _forget_flushed(members, deadline)
-    except KeyboardInterrupt:
-        pass  # the process is on its way out already
-    _sending.clear()
+    with contextlib.suppress(KeyboardInterrupt):  # the process is on its way out already
+        flush(list(_sending), _exit_status())
 
 
 def _after_fork() -> None:
