@@ -8,14 +8,14 @@ class Series:
         self.text = text
         self.samples = [s for f in text_string_to_metric_families(text) for s in f.samples]
 
-    def find(self, name, **labels):
+    def find(self, name, /, **labels):
         return [
             sample
             for sample in self.samples
             if sample.name == f"perfd_{name}" and labels.items() <= sample.labels.items()
         ]
 
-    def __call__(self, name, **labels):
+    def __call__(self, name, /, **labels):
         """The value of the one matching series, or None if there is none."""
         found = self.find(name, **labels)
         assert len(found) <= 1, found

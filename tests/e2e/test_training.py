@@ -1,0 +1,58 @@
+"""The example GPT under torchrun, a real daemon and a real Prometheus."""
+
+import json
+import runpy
+
+import torch
+from pytest import approx
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from tests.support.processes import ROOT, Prometheus, run, torchrun, wait_for
+
+EXAMPLE = ROOT / "examples/train_gpt.py"
+MFU = """
+    sum by (run) (increase(perfd_local_model_flops_total[10m]))
+      / (sum by (run) (increase(perfd_local_capacity_flops_total[10m])) > 0)
+"""
+
+
+def test_prometheus_holds_the_tokens_and_the_mfu_that_the_trainer_counted(serve, tmp_path):
+    daemon = serve()
+    with Prometheus(tmp_path, daemon.address) as prometheus:
+        wait_for(lambda: prometheus.query("up") == [1], seconds=60)
+        env = {"PERFD_URL": daemon.url, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": 1}
+        result = run(torchrun(EXAMPLE, "--seconds", 12, "--record", tmp_path), env, timeout=300)
+        assert result.returncode == 0, result.stderr
+        assert "perfd:" not in result.stderr
+        wait_for(lambda: prometheus.query('perfd_run_state{state="finished"}') == [1])
+
+        ranks = [json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in (0, 1)]
+        tokens = sum(len(rank["step_ends"]) * rank["tokens_per_step"] for rank in ranks)
+        flops = sum((len(rank["step_ends"]) - 1) * rank["flops_per_step"] for rank in ranks)
+        capacity = sum(
+            (rank["step_ends"][-1] - rank["step_ends"][0]) * rank["peak_tflops"] * 1e12
+            for rank in ranks
+        )
+        assert prometheus.query("perfd_run_trained_tokens") == [tokens]
+        assert prometheus.query("sum(perfd_local_tokens_total)") == [tokens]
+        assert prometheus.query("perfd_run_trained_estimated") == [0]
+        assert prometheus.query("perfd_run_world_devices") == [2]
+        (mfu,) = prometheus.query(MFU)
+        print(f"MFU: {mfu:.5f} from Prometheus, {flops / capacity:.5f} from the trainer")
+        assert mfu == approx(flops / capacity, rel=0.03)
+        assert prometheus.query("max_over_time(perfd_run_coverage_ratio[10m])") == [1]
+        assert prometheus.query("count(max_over_time(perfd_run_mfu_ratio[10m]) > 0)") == [1]
+    assert ranks[0]["loss"] < 4  # guessing among 256 bytes gives 5.5
+
+
+def test_the_examples_flops_are_those_that_torch_counts():
+    example = runpy.run_path(str(EXAMPLE))
+    layers, width, length, batch = 2, 128, 32, 3
+    model = example["GPT"](layers, width, length)
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        model(torch.zeros(batch, length, dtype=torch.long)).sum().backward()
+    # The counter charges attention in full, and the causal convention leaves out half of that.
+    attention = counter.get_flop_counts()["Global"][torch.ops.aten.bmm]
+    expected = counter.get_total_flops() - attention // 2
+    assert batch * length * example["flops_per_token"](layers, width, length) == expected

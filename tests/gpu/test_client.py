@@ -1,0 +1,107 @@
+"""report() on real CUDA. Each trainer is a process of its own, under PERFD_STRICT."""
+
+import pytest
+import torch
+from pytest import approx
+
+from tests.support.processes import run_python
+
+
+@pytest.fixture
+def train(serve):
+    daemon = serve()
+
+    def train(code, **env):
+        train.output = run_python(code, {**daemon.env, **env}).stdout
+        (view,) = daemon.runs().values()
+        return view
+
+    return train
+
+
+def test_report_does_not_initialise_cuda(train):
+    view = train("""
+        import torch, perfd
+        perfd.client.init()
+        perfd.client.report(1, torch.tensor(5))
+        perfd.client.finish()
+        assert not torch.cuda.is_initialized()
+    """)
+    assert (view["device"], view["trained_tokens"]) == ("cpu", 5)
+
+
+def test_cuda_tensors_are_counted_without_a_sync(train):
+    view = train("""
+        import torch, perfd
+        mask = torch.ones(4, 256, dtype=torch.long, device="cuda")
+        buffer = mask.sum()
+        torch.cuda.set_sync_debug_mode("error")
+        for step in range(100):
+            buffer.copy_(mask.sum())
+            perfd.client.report(step, buffer, buffer * 10)
+            buffer.zero_()  # the count is the one at the time of the call
+        perfd.client.finish()
+    """)
+    assert (view["trained_tokens"], view["trained_flops"]) == (102_400, 1_024_000)
+    assert not view["trained_estimated"]
+
+
+def test_report_returns_while_the_device_is_still_busy(train):
+    view = train("""
+        import torch, perfd
+        count, busy = torch.full((), 5, device="cuda"), torch.cuda.Event()
+        torch.cuda._sleep(1)  # loading a kernel may itself wait
+        torch.cuda.synchronize()
+        torch.cuda._sleep(4 * 10**9)  # cycles
+        busy.record()
+        for step in range(20):
+            perfd.client.report(step, count)
+        assert not busy.query()
+        torch.cuda.synchronize()
+    """)
+    assert view["trained_tokens"] == 100
+
+
+def test_graph_capture_survives_reports_and_the_senders_thread(train):
+    view = train(
+        """
+        import time, torch, perfd
+        count = torch.ones((), dtype=torch.long, device="cuda")
+        perfd.client.report(1, count.add(0))  # still waiting when the capture begins
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            count.add_(10)
+            perfd.client.report(2, 1000)
+            perfd.client.report(3, count)  # has no value yet, and is dropped
+            time.sleep(0.5)
+        graph.replay()
+        perfd.client.report(4, count)
+        assert count.item() == 11
+        perfd.client.finish()
+        """,
+        PERFD_STRICT=0,
+    )
+    assert (view["trained_tokens"], view["ranks"][0]["dropped_counts"]) == (1012, 1)
+
+
+def test_a_large_bf16_matmul_loop_reads_a_plausible_mfu(train):
+    if torch.cuda.get_device_capability()[0] < 8:
+        pytest.skip("this GPU has no bf16")
+    view = train("""
+        import time, torch, perfd
+        size, repeats, ends = 8192, 20, []
+        a, b, out = (torch.randn(size, size, dtype=torch.bfloat16, device="cuda") for _ in range(3))
+        while not ends or ends[-1] - ends[0] < 5:
+            for _ in range(repeats):
+                torch.mm(a, b, out=out)
+            torch.cuda.synchronize()
+            ends.append(time.monotonic())
+            perfd.client.report(len(ends), size, repeats * 2 * size**3)
+        perfd.client.finish()
+        print((len(ends) - 1) * repeats * 2 * size**3 / (ends[-1] - ends[0]))
+    """)
+    overall = view["overall"]
+    print(f"{view['device']}: MFU {overall['mfu_ratio']}")
+    assert overall["model_flops_per_second"] == approx(float(train.output), rel=0.01)
+    assert view["peak_source"] == "table", view["findings"]
+    assert 0.4 < overall["mfu_ratio"] < 1.15  # GeForce cards boost above their rated clock

@@ -1,0 +1,41 @@
+"""Prints golden.prom: a scrape of simulated runs and GPUs that holds every metric."""
+
+from perfd.client._device import Device
+from perfd.devices.readings import Gpu, NodeStatus
+from perfd.metrics.catalog import Scrape
+from perfd.metrics.exposition import render
+from tests.support.processes import H100, FakeDriver
+from tests.support.simulation import Simulation
+
+READINGS = {
+    "utilization_ratio": 0.98,
+    "memory_used_bytes": 60e9,
+    "memory_total_bytes": 80e9,
+    "power_watts": 650,
+    "power_limit_watts": 700,
+    "energy_joules_total": 1e6,
+    "temperature_celsius": 70,
+    "sm_clock_hertz": 1.83e9,
+}
+
+
+def golden_scrape():
+    sim, uuid = Simulation(), FakeDriver.uuid
+    throttled = {"sw_power_cap": True, "hw_thermal": False}
+    sim.gpus = (
+        Gpu(index=0, uuid=uuid(0), name=H100, up=True, readings=READINGS, throttled=throttled),
+        Gpu(index=1, uuid=uuid(1), name=H100),
+    )
+    options = {"run": "llama", "per_node": 2, "total_steps": 111, "attention": "causal"}
+    llama = [sim.rank(rank, 4, device=Device(H100, (uuid(rank),)), **options) for rank in (0, 1)]
+    odd = sim.rank(run='a "quoted\\"\n模型', device_name="Future X1")
+    extras = {"padding": (1000, 98.94e12), "recompute": 98.94e12, "samples": 4}
+    sim.train([*llama, odd], 11, tokens=3000, flops=395.76e12, **extras)
+
+    node = NodeStatus(nvml_up=True, poll_age_seconds=0.5, driver="580.00.00", gpus=sim.gpus)
+    snapshots = {"accepted": 21, "stale": 0, "invalid": 0, "denied": 0}
+    return render(Scrape(sim.ledger.views(sim.now), node, snapshots)).decode()
+
+
+if __name__ == "__main__":
+    print(golden_scrape(), end="")
