@@ -1,5 +1,6 @@
 """The daemon put together, on threads of its own. Signals are left to the caller."""
 
+import logging
 import socket
 import threading
 import time
@@ -15,6 +16,8 @@ from perfd.devices.rating import Rater
 from perfd.protocol import read_boot_id
 from perfd.server.app import create_app
 from perfd.server.settings import Address, Settings, SettingsError
+
+_logger = logging.getLogger("perfd.server")
 
 _FIRST_POLL_SECONDS = 1.0
 _BACKLOG = 4096
@@ -38,6 +41,8 @@ class Daemon:
             raise SettingsError(str(error)) from None
         self._socket = _listen(settings.listen)
         self.address = Address(*self._socket.getsockname()[:2])
+        if settings.peaks:
+            _logger.info("devices in the peaks file: %d", len(file_peaks))
         self._poller = Poller(Nvml().read, settings.poll_interval, clock)
         ledger = Ledger(settings.limits, clock(), unix_offset=time.time() - clock())
         app = create_app(settings, ledger, Rater(file_peaks, read_boot_id()), self._poller, clock)

@@ -83,6 +83,7 @@ def test_a_peaks_file_rates_an_unknown_device(serve, tmp_path):
     )
     (view,) = daemon.runs().values()
     assert (view["peak_source"], view["device_peak_flops_per_second"]) == ("file", 470e12)
+    assert "devices in the peaks file: 1" in daemon.log
 
 
 def test_a_run_expires(serve):
