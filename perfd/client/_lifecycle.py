@@ -4,9 +4,11 @@ import atexit
 import contextlib
 import os
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Sequence
+from types import FrameType
 from typing import Protocol
 
 from perfd.client._naming import in_worker_process
@@ -24,6 +26,7 @@ class Member(Protocol):
 _members: "weakref.WeakSet[Member]" = weakref.WeakSet()
 _sending: set[Member] = set()  # strong: a client that nobody holds still ends with the process
 _earlier_error: object = None
+_worker_frame: FrameType | None = None
 
 
 def enroll(member: Member) -> None:
@@ -31,11 +34,12 @@ def enroll(member: Member) -> None:
 
 
 def flush_at_exit(member: Member) -> None:
-    global _earlier_error
+    global _earlier_error, _worker_frame
     if not _sending:
         _earlier_error = getattr(sys, "last_value", None)
         if in_worker_process() and (util := sys.modules.get("multiprocessing.util")):
             util.Finalize(None, _at_exit, exitpriority=0)  # forked workers skip atexit
+            _worker_frame = _find_worker_frame()
     _sending.difference_update([each for each in list(_sending) if each._flushed(deadline=0.0)])
     _sending.add(member)
 
@@ -50,9 +54,19 @@ def flush(members: Sequence[Member], status: Status) -> None:
         member._flushed(deadline)
 
 
+def _find_worker_frame() -> FrameType | None:
+    """The call in which multiprocessing runs this worker, and works out its exit code."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame is not None and frame.f_code.co_name != "_bootstrap":
+        frame = frame.f_back
+    return frame
+
+
 def _exit_status() -> Status:
-    # multiprocessing runs its finalizers while the worker's exception is still in flight, and
-    # torch's spawn turns that exception into sys.exit(1).
+    # Newer Pythons swallow a worker's exception before its finalizers run, and leave only this.
+    if _worker_frame is not None and _worker_frame.f_locals.get("exitcode") == 1:
+        return "failed"
+    # Older ones run them with it still in flight. torch's spawn turns it into sys.exit(1).
     error = sys.exc_info()[1]
     if isinstance(error, SystemExit):
         error = error.__context__ if error.code else None
@@ -68,6 +82,8 @@ def _at_exit() -> None:
 
 
 def _after_fork() -> None:
+    global _worker_frame
+    _worker_frame = None
     _sending.clear()
     for member in list(_members):
         member._reset()

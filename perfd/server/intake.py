@@ -1,5 +1,7 @@
 """From an HTTP request to a valid snapshot, or to the reason why it is none."""
 
+import json
+
 from fastapi import Request
 from pydantic import TypeAdapter, ValidationError
 from starlette.requests import ClientDisconnect
@@ -34,9 +36,20 @@ async def read_snapshot(request: Request) -> Snapshot:
     return parse_snapshot(bytes(body))
 
 
-def parse_snapshot(body: bytes) -> Snapshot:
+def _validate(body: bytes) -> Snapshot:
     try:
         return _SNAPSHOT.validate_json(body)
+    except ValidationError as error:
+        if not any(e["type"] == "float_type" and type(e["input"]) is int for e in error.errors()):
+            raise
+    # Older pydantic takes no integer beyond 64 bits as a float. FLOPs get there within hours.
+    fields = json.loads(body, parse_int=lambda text: float(text) if len(text) > 18 else int(text))
+    return _SNAPSHOT.validate_json(json.dumps(fields))
+
+
+def parse_snapshot(body: bytes) -> Snapshot:
+    try:
+        return _validate(body)
     except ValidationError as error:
         faults = [(".".join(map(str, fault["loc"])), fault["msg"]) for fault in error.errors()[:5]]
     detail = "; ".join(f"{field or 'body'}: {message}" for field, message in faults)

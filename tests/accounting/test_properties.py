@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 from pytest import approx
@@ -21,12 +21,12 @@ class UnreliableNetwork(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.sim = Simulation(window=5, stall_after=5, start_limit=10, expire_after=20)
-        self.started_at = self.sim.now
         self.deliver, self.in_flight = self.sim.deliver, []
         self.sim.deliver = self.in_flight.append
         self.sim.ranks = self.processes = []
         self.current = self.sim.job(WORLD, scope="rank")
         self.delivered = Counter()  # the highest total of tokens that each client got through
+        self.ages = Counter()  # and its highest age
         self.counters = {}
         self.in_forgotten_runs = Counter()
         self.any_was_forgotten = False
@@ -47,6 +47,13 @@ class UnreliableNetwork(RuleBasedStateMachine):
     def send_a_heartbeat(self, rank):
         self.current[rank].send()
 
+    @rule(rank=ranks, seconds=st.sampled_from([7, 12]))
+    def hang_and_be_heard(self, rank, seconds):
+        self.sim.now += seconds
+        self.counters_never_fall_and_count_nothing_twice()  # sees the run expire, if it does
+        self.current[rank].send()
+        self.deliver_out_of_order([0], duplicate=True)
+
     @rule(rank=ranks, status=st.sampled_from([None, "failed", "finished"]))
     def restart(self, rank, status):
         if status:
@@ -62,6 +69,7 @@ class UnreliableNetwork(RuleBasedStateMachine):
             self.deliver(wire)
             snapshot = json.loads(wire)
             self.delivered |= {snapshot["client_id"]: snapshot["total"]["tokens"]}
+            self.ages |= {snapshot["client_id"]: snapshot["age_seconds"]}
 
     @precondition(lambda self: self.in_flight)
     @rule(pick=picks)
@@ -83,10 +91,11 @@ class UnreliableNetwork(RuleBasedStateMachine):
         assert counted["tokens"] <= reports
         if not self.any_was_forgotten:
             assert counted["tokens"] == reports
+        if views and not views[0].trained_estimated:
+            assert views[0].trained_tokens <= reports
         warmups = sum(tokens > 0 for tokens in self.delivered.values())
         assert counted["model_flops"] <= (reports - warmups) * 1e12
-        device_seconds = WORLD * (self.sim.now - self.started_at)
-        assert counted["capacity_flops"] <= PEAK * device_seconds * (1 + 1e-9)
+        assert counted["capacity_flops"] <= PEAK * self.ages.total() * (1 + 1e-9)
 
     @invariant()
     def the_scrape_has_no_series_twice_and_no_negative_value(self):
@@ -107,4 +116,7 @@ class UnreliableNetwork(RuleBasedStateMachine):
 
 
 TestUnreliableNetwork = UnreliableNetwork.TestCase
-TestUnreliableNetwork.settings = settings(max_examples=100, stateful_step_count=40)
+# Shrinking a failure would take minutes.
+TestUnreliableNetwork.settings = settings(
+    max_examples=100, stateful_step_count=40, phases=[Phase.generate]
+)

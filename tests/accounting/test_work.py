@@ -65,9 +65,7 @@ def test_varying_batches_get_no_warning(sim, caplog):
 
 
 def test_huge_totals_do_not_overflow(sim):
-    import numpy
-
-    sim.train(sim.job(1), 2000, seconds=0.01, flops=numpy.int64(10**16))
+    sim.train(sim.job(1), 2000, seconds=0.01, flops=10**16)
     assert sim.scrape()("run_trained_flops") == 2e19
 
 

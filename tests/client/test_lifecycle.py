@@ -39,14 +39,13 @@ def test_the_last_snapshot_says_how_the_process_ended(train, ending, returncode,
     assert (view["state"], view["trained_tokens"]) == (state, 10)
 
 
+@pytest.mark.parametrize("method", ["fork", "spawn"])
 @pytest.mark.parametrize(("ending", "state"), [("pass", "exited"), ("1 / 0", "failed")])
-def test_a_forked_trainer_sends_its_last_snapshot_too(train, ending, state):
+def test_a_trainer_under_multiprocessing_says_so_too(train, method, ending, state):
     view = train(f"""
         import multiprocessing
-        def work():
-            report(1, 5); report(2, 5)
-            {ending}
-        process = multiprocessing.get_context("fork").Process(target=work)
+        work = "import perfd; perfd.client.report(1, 5); perfd.client.report(2, 5); {ending}"
+        process = multiprocessing.get_context({method!r}).Process(target=exec, args=(work, {{}}))
         process.start(); process.join()
     """)
     assert (view["state"], view["trained_tokens"]) == (state, 10)

@@ -1,5 +1,7 @@
 from pathlib import Path
 
+from prometheus_client.parser import text_string_to_metric_families
+
 from perfd.metrics import reference
 from perfd.metrics.catalog import GROUPS
 from tests.metrics.golden import golden_scrape
@@ -10,7 +12,9 @@ GOLDEN = Path(__file__).with_name("golden.prom").read_text(encoding="utf-8")
 
 
 def test_the_scrape_is_the_golden_one():
-    assert golden_scrape() == GOLDEN, "if the change is meant, run `make docs`"
+    # Parsed, since releases of prometheus_client spell large numbers differently.
+    now, golden = (list(text_string_to_metric_families(text)) for text in (golden_scrape(), GOLDEN))
+    assert now == golden, "if the change is meant, run `make docs`"
 
 
 def test_the_golden_scrape_is_clean_under_promtool():
