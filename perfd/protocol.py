@@ -102,7 +102,7 @@ class Work(_Strict):
     tokens: float = _amount("Tokens, without padding.", MISSING)
     flops: float = _amount(
         "The whole model's forward and backward FLOPs over those tokens, without recomputation. "
-        "While it is 0 there is no MFU."
+        "0 for some tokens counts as unknown, and gives no MFU."
     )
     padding_tokens: float = _amount("Padding positions that were run.")
     padding_flops: float = _amount("FLOPs spent on padding.")

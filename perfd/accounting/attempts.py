@@ -1,8 +1,12 @@
 """Tells a run's attempts apart, from the processes that turn up under its name."""
 
+from collections import Counter
+
 from perfd.accounting.counting import Meter
 from perfd.accounting.process import Limits, Process, Rating
-from perfd.protocol import Snapshot
+from perfd.protocol import Scope, Snapshot
+
+Terms = tuple[Scope | None, int]  # whose work a rank reports: its scope and shared_by
 
 
 class Attempt:
@@ -12,8 +16,10 @@ class Attempt:
         self.world_size = first.snapshot.world_size
         self.started_at = first.started_at
         self.heard_at = first.heard_at
-        self.reporters: set[int] = set()
+        self.reporters: dict[int, Terms] = {}  # by rank
         self.has_two_reporters_on_a_node = False
+        self.ranks_disagree = False
+        self._terms: Counter[Terms] = Counter()
         self._claims: dict[int, str] = {}
         self._launch_ids: dict[str, str] = {}
         self._first_reporters: dict[str, int] = {}
@@ -34,10 +40,23 @@ class Attempt:
         self._claims.setdefault(snapshot.rank, snapshot.client_id)
         if process.has_reported:
             self._launch_ids.setdefault(snapshot.host, snapshot.launch_id)
-            self.reporters.add(snapshot.rank)
+            self._note_terms(snapshot.rank, (snapshot.scope, snapshot.shared_by))
             node = snapshot.boot_id or snapshot.host
             if self._first_reporters.setdefault(node, snapshot.rank) != snapshot.rank:
                 self.has_two_reporters_on_a_node = True
+
+    def _note_terms(self, rank: int, terms: Terms) -> None:
+        """They differ after `if rank == 0: init(...)`. With scope="rank" on all, that is meant."""
+        if (earlier := self.reporters.get(rank)) == terms:
+            return
+        self.reporters[rank] = terms
+        self._terms[terms] += 1
+        if earlier is not None:
+            self._terms -= Counter([earlier])
+        scopes, sharings = (set(column) for column in zip(*self._terms, strict=True))
+        self.ranks_disagree = ("job" in scopes and len(scopes) > 1) or (
+            None in scopes and len(sharings) > 1
+        )
 
     def release(self, process: Process) -> None:
         if self._claims.get(process.rank) == process.snapshot.client_id:
@@ -68,10 +87,12 @@ class Member(Process):
 
     @property
     def is_ambiguous(self) -> bool:
-        """Whether this could be `if rank == 0: report(...)`, of its own batch or the job's."""
-        return (
+        """Whether its ranks disagree on whose work they report, or it reports alone and could
+        mean its own batch or the job's, as in `if rank == 0: report(...)`."""
+        if not self.has_reported:
+            return False
+        return self.attempt.ranks_disagree or (
             self.snapshot.scope is None
-            and self.has_reported
             and (self.snapshot.local_world_size or 1) > 1
             and not (self._had_local_peer or self.attempt.has_two_reporters_on_a_node)
         )

@@ -13,13 +13,13 @@ from perfd.accounting.run import Run
 from perfd.accounting.views import Overall, RankView, Rates, RunView, State
 
 _TOO_EARLY = "No whole step has been reported after warm-up."
-_NO_FLOPS = "report() is given no valid flops."
+_NO_FLOPS = "report() is given no valid flops, on one rank or more."
 _NO_TOKENS = "report() is given no valid tokens."
 _OTHER_RANKS = "Only one of the node's ranks has been heard so far."
 
 
 def view_of(run: Run, now: float, unix_offset: float, tag: str | None = None) -> RunView:
-    roster, total = roster_of(run, now), run.total(tag)
+    roster, total = roster_of(run, now), run.total(now, tag)
     speakers, live = roster.speakers, roster.live
     # They describe the run: the living if there are any, and of those the ones that reported.
     present = [m for m in live or speakers if m.has_reported] or live or speakers
@@ -42,6 +42,7 @@ def view_of(run: Run, now: float, unix_offset: float, tag: str | None = None) ->
     gone = None if live else f"No rank is live: the run's state is {roster.state}."
     early = None if any(member.has_rate for member in live) else _TOO_EARLY
     never_timed = None if overall.tokens_per_second or total.seconds > 1 else _TOO_EARLY
+    none_counted = not total.trained_tokens and any(m.snapshot.dropped_counts for m in present)
 
     step = max((m.snapshot.step for m in present if m.snapshot.step is not None), default=None)
     return RunView(
@@ -59,7 +60,7 @@ def view_of(run: Run, now: float, unix_offset: float, tag: str | None = None) ->
         peak_source=_common(m.rating.source for m in present) if peak else "unknown",
         peak_flops_per_second=device_peak * world_devices if device_peak and live else None,
         device_peak_flops_per_second=device_peak,
-        trained_tokens=None if withheld else round(total.trained_tokens),
+        trained_tokens=None if withheld or none_counted else round(total.trained_tokens),
         trained_flops=None if total.lacking_flops else total.trained_flops or None,
         trained_estimated=total.inexact > 0,
         findings=(

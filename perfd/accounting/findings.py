@@ -15,7 +15,7 @@ def duplicate_ranks(roster: Roster) -> list[Finding]:
             kind="duplicate_rank",
             rank=rival.rank,
             message=f"Two jobs report under this name: {describe(holder)} and {describe(rival)} "
-            "are different processes, and both are alive. Give each job its own name with "
+            "are different processes, alive at the same time. Give each job its own name with "
             "init(run=...) or PERFD_RUN.",
         )
         for holder, rival in roster.clashes
@@ -25,12 +25,19 @@ def duplicate_ranks(roster: Roster) -> list[Finding]:
 def ambiguous_scope(roster: Roster, now: float) -> list[Finding]:
     """Raised only once the other ranks have had time to be heard."""
     for member in roster.speakers:
+        if member.attempt.ranks_disagree:
+            message = (
+                "The ranks differ in scope or shared_by. Call init() with the same arguments on "
+                'every rank. If shared_by is meant to differ, say scope="rank" on all of them.'
+            )
+            return [Finding(kind="ambiguous_scope", message=message)]
         waited = now - member.first_heard_at > 2 * member.snapshot.interval_seconds
         if member.is_ambiguous and (member.has_ended or (member.has_rate and waited)):
             message = (
                 f"Of the {member.snapshot.local_world_size} ranks on its node, only rank "
                 f'{member.rank} reports. Say whose work that is with init(scope="rank") for its '
-                'own batch or init(scope="job") for the whole job\'s, or report from every rank.'
+                'own batch or init(scope="job") for the whole job\'s, or report from every rank, '
+                "after the same init() on each."
             )
             return [Finding(kind="ambiguous_scope", message=message)]
     return []

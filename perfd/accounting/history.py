@@ -17,7 +17,8 @@ class Share(NamedTuple):
     # Numbers of processes:
     reporters: float = 0
     inexact: float = 0
-    lacking_flops: float = 0
+    lacking_flops: float = 0  # for some of their tokens
+    without_flops: float = 0  # for all of their time
     # Since warm-up:
     seconds: float = 0
     tokens: float = 0
@@ -41,7 +42,8 @@ def add_up(shares: Iterable[Share]) -> Share:
     return Share(*map(math.fsum, zip(*shares, strict=True)))
 
 
-def share_of(member: Member) -> Share:
+def share_of(member: Member, *, is_lost: bool) -> Share:
+    """A process `is_lost` if it is no longer heard: unless it has ended, it may have done more."""
     if not member.has_reported:
         return Share()
     if member.is_ambiguous:
@@ -51,7 +53,8 @@ def share_of(member: Member) -> Share:
     to_world = member.world_devices / (member.devices * member.reporters)
     scale = to_world / snapshot.shared_by
     # A hang that no report has closed counts. What follows the last step of a good run does not.
-    hung = member.idle_seconds if member.is_halted and snapshot.status != "finished" else 0
+    ended_well = snapshot.status in ("finished", "exited")
+    hung = member.idle_seconds if member.is_halted and not ended_well else 0
     token_seconds = span.token_seconds + hung if span.token_seconds else 0
     flops_seconds = span.flops_seconds + hung if span.flops_seconds else 0
     peak = member.peak_flops_per_second
@@ -61,8 +64,9 @@ def share_of(member: Member) -> Share:
         trained_tokens=snapshot.total.tokens * scale,
         trained_flops=snapshot.total.flops * scale,
         reporters=1,
-        inexact=to_world != 1 or snapshot.dropped_counts > 0,
+        inexact=to_world != 1 or snapshot.dropped_counts > 0 or (is_lost and not member.has_ended),
         lacking_flops=snapshot.flops_incomplete or gave_only_tokens,
+        without_flops=member.has_rate and not span.flops_seconds,
         seconds=(span.seconds + hung if span.seconds else 0) * mean,
         tokens=span.tokens * scale,
         padding_tokens=span.padding_tokens * scale,
@@ -81,7 +85,7 @@ def share_of(member: Member) -> Share:
 
 def overall_rates(total: Share) -> Rates:
     tokens = per_second(total.tokens, total.token_seconds)
-    flops = per_second(total.flops, total.flops_seconds)
+    flops = None if total.without_flops else per_second(total.flops, total.flops_seconds)
     rated = flops is not None and total.capacity_flops > 0
     positions = total.tokens + total.padding_tokens
     return Rates(

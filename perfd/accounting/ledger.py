@@ -115,7 +115,7 @@ class Ledger:
             self._forget(member)
 
     def _forget(self, member: Member) -> None:
-        snapshot, share = member.snapshot, share_of(member)
+        snapshot, share = member.snapshot, share_of(member, is_lost=True)
         run = self._runs[snapshot.run]
         del self._members[snapshot.client_id]
         run.remove(member)

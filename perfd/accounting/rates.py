@@ -11,6 +11,8 @@ from perfd.accounting.views import Rates
 def live_rates(processes: Sequence[Process], world_devices: int) -> Rates:
     """Rate the processes against their own peaks, and scale their throughput to the world."""
     with_flops = [process for process in processes if process.gives_flops]
+    if any(process.has_rate and not process.gives_flops for process in processes):
+        with_flops = []  # the others may be speaking for it, or only for themselves
     tokens = _each(processes, lambda s: per_second(s.tokens, s.token_seconds))
     flops = _each(with_flops, lambda s: per_second(s.flops, s.flops_seconds))
     extra = _each(

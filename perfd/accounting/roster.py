@@ -17,7 +17,7 @@ class Roster:
     speakers: list[Member]  # those that the run's figures come from, alive or not
     live: list[Member]  # the speakers that are alive
     state: State
-    clashes: list[tuple[Member, Member]]  # live pairs that cannot belong to one job
+    clashes: list[tuple[Member, Member]]  # pairs that cannot belong to one job
 
 
 def roster_of(run: Run, now: float) -> Roster:
@@ -76,9 +76,11 @@ def _unretired(run: Run, now: float) -> list[Member]:
 
 
 def _run_side_by_side(one: Member, other: Member, now: float) -> bool:
-    """Before its first report, a process may not know its real rank yet."""
+    """Whether both do now, or did in a run that is over and has nothing left but its totals.
+
+    Before its first report, a process may not know its real rank yet.
+    """
     both_there_from = max(one.started_at, other.started_at) + _IN_FLIGHT_SECONDS
-    return all(
-        member.has_reported and member.is_live(now) and member.heard_at > both_there_from
-        for member in (one, other)
+    return one.is_live(now) == other.is_live(now) and all(
+        member.has_reported and member.heard_at > both_there_from for member in (one, other)
     )

@@ -78,11 +78,15 @@ class Run:
         earlier = self._forgotten.get(attempt_number, Share())
         self._forgotten[attempt_number] = add_up((earlier, share))
 
-    def total(self, tag: str | None = None) -> Share:
+    def total(self, now: float, tag: str | None = None) -> Share:
         """The whole run, or the part since the first attempt that bore `tag`."""
         first = 0 if tag is None else self.first_attempt_by_tag[tag]
-        shares = [(member.heard_in, share_of(member)) for member in self.members.values()]
+        shares = [
+            (m.heard_in, share_of(m, is_lost=not m.is_live(now))) for m in self.members.values()
+        ]
         shares = [pair for pair in (*shares, *self._forgotten.items()) if pair[0] >= first]
         attempts = {number for number, share in shares if share.reporters}
-        # After a restart, steps may have been done twice.
-        return add_up((*(share for _, share in shares), Share(inexact=len(attempts) > 1)))
+        total = add_up(share for _, share in shares)
+        ranks = len(self._attempt.reporters) if self._attempt else 0
+        # After a restart, or with two processes in one rank, steps may have been done twice.
+        return add_up((total, Share(inexact=len(attempts) > 1 or total.reporters > ranks > 0)))

@@ -32,6 +32,8 @@ class Span(NamedTuple):
         def part(seconds: float | None) -> float:
             return work.seconds if seconds is None else seconds
 
+        # No FLOPs for no tokens is an idle rank, if it says so. For some tokens, it is a blank.
+        is_idle = work.flops_seconds is not None and not work.tokens
         return cls(
             seconds=work.seconds,
             tokens=work.tokens,
@@ -42,7 +44,7 @@ class Span(NamedTuple):
             samples=work.samples,
             steps=work.steps,
             token_seconds=part(work.token_seconds),
-            flops_seconds=part(work.flops_seconds) if work.flops else 0,
+            flops_seconds=part(work.flops_seconds) if work.flops or is_idle else 0,
             step_seconds=part(work.step_seconds),
         )
 

@@ -61,7 +61,7 @@ class Figures(Rates):
     device_peak_flops_per_second: float | None = described("The mean peak of one device.")
     trained_tokens: int | None = described("Tokens of the whole run, warm-up included.")
     trained_flops: float | None = described("Model FLOPs of the whole run, warm-up included.")
-    trained_estimated: bool = described("Whether those totals are scaled, or span restarts.")
+    trained_estimated: bool = described("Whether those totals may be inexact.")
     findings: tuple[Finding, ...]
     absent: dict[str, str] = described("Why MFU or tokens/s is null, by field name.")
 

@@ -45,6 +45,8 @@ def main(arguments: argparse.Namespace) -> int:
     )
     options = resolve({}, {**os.environ, "PERFD_STRICT": "0"})
     _check_outputs(arguments.summary, arguments.log)
+    if options.disabled:
+        say("PERFD_DISABLED is set, so the command will report nothing")
 
     supervisor = Supervisor()
     with contextlib.ExitStack() as stack:

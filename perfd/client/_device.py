@@ -40,13 +40,17 @@ def _named(backend: Any) -> Device:
 
 
 def _from_torch(cuda: Any, count: int, fallback_uuids: tuple[str, ...]) -> Device:
-    # A trainer that never calls set_device has device 0 as its current one on every rank.
-    # The allocator's books show where its tensors really are.
-    current = cuda.current_device()
-    indices = sorted(
-        range(cuda.device_count()),
-        key=lambda index: (cuda.memory_reserved(index) == 0, index != current),
-    )
+    # A trainer that never calls set_device has device 0 as its current one on every rank, and
+    # one on the CPU may have initialised CUDA just to log its name. The allocator's books show
+    # where the tensors really are.
+    current, everywhere = cuda.current_device(), range(cuda.device_count())
+    try:
+        reserved = [cuda.memory_reserved(index) for index in everywhere]
+    except Exception:  # a pluggable allocator keeps none
+        reserved = [index == current for index in everywhere]
+    if not any(reserved):
+        return CPU
+    indices = sorted(everywhere, key=lambda index: (-reserved[index], index != current))
     used = [cuda.get_device_properties(index) for index in indices[: min(count, MAX_UUIDS)]]
     name = clean_text(" + ".join(sorted({device.name for device in used})))
     prefix = "MIG-" if " MIG " in name else "GPU-"

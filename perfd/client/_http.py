@@ -65,6 +65,8 @@ class Connection:
         if status == 200 and isinstance(reply, dict):
             return reply
         self.close()
+        if status == 404:
+            raise DaemonError("HTTP 404: the URL should be the daemon's root, without a path")
         if 400 <= status < 500 and isinstance(reply, dict) and "detail" in reply:
             raise RefusedError(f"HTTP {status}: {str(reply['detail'])[:500]}")
         raise DaemonError(f"HTTP {status}, and not a perfd daemon's reply")

@@ -98,6 +98,7 @@ def create_app(
         text = await run_in_threadpool(exposition.render, scrape)
         return Response(text, headers={"Content-Type": exposition.CONTENT_TYPE})
 
+    @app.head(protocol.HEALTH_PATH, include_in_schema=False)
     @app.get(protocol.HEALTH_PATH, response_model=Health)
     async def get_health(request: Request) -> Response:
         """200 for as long as the daemon serves, with or without GPUs."""

@@ -104,6 +104,19 @@ def test_two_live_jobs_under_one_name_are_flagged_until_one_ends(sim, second_wor
     assert series("run_tokens_per_second") == approx(2000)
 
 
+def test_two_jobs_under_one_name_are_not_merged_in_silence_once_they_have_ended(sim):
+    first, second = sim.job(2), sim.job(2)
+    sim.train(first + second, 10)
+    for rank in first:
+        rank.end()
+    sim.train(second, 10)
+    assert (sim.view().findings, sim.view().trained_estimated) == ((), True)
+    for rank in second:
+        rank.end()
+    assert sim.scrape().findings() == {"duplicate_rank"}
+    assert sim.view().trained_tokens is sim.view().overall.mfu_ratio is None
+
+
 def test_a_dead_processs_late_snapshot_does_not_displace_its_successor(sim):
     old = sim.rank()
     sim.train([old], 10)

@@ -92,7 +92,7 @@ class UnreliableNetwork(RuleBasedStateMachine):
         if not self.any_was_forgotten:
             assert counted["tokens"] == reports
         if views and not views[0].trained_estimated:
-            assert views[0].trained_tokens <= reports
+            assert (views[0].trained_tokens or 0) <= reports
         warmups = sum(tokens > 0 for tokens in self.delivered.values())
         assert counted["model_flops"] <= (reports - warmups) * 1e12
         assert counted["capacity_flops"] <= PEAK * self.ages.total() * (1 + 1e-9)

@@ -108,15 +108,29 @@ def test_a_forgotten_rank_leaves_its_work_in_the_totals(sim):
     assert counter_mfu(None, series) == approx(0.4)
 
 
-def test_a_finished_run_keeps_its_totals_and_never_turns_silent(sim):
+def test_totals_are_estimated_while_a_rank_is_not_heard(sim):
+    ranks = sim.job(2)
+    sim.train(ranks, 100)
+    ranks[1].reachable = False
+    for steps in (50, 350):  # silent, and then forgotten
+        sim.train(ranks, steps)
+        assert sim.view().trained_estimated
+    ranks[1].reachable = True
+    ranks[1].send()
+    assert (sim.view().trained_tokens, sim.view().trained_estimated) == (1_000_000, False)
+
+
+@pytest.mark.parametrize("status", ["finished", "exited"])
+def test_a_run_that_ends_well_keeps_its_totals_and_never_turns_silent(sim, status):
     ranks = sim.job(2)
     sim.train(ranks, 10)
     sim.wait(120)  # an upload, say
     for rank in ranks:
-        rank.end()
+        rank.end(status)
     sim.wait(200)
     view = sim.view()
-    assert (view.state, view.mfu_ratio, view.trained_tokens) == ("finished", None, 20_000)
+    assert (view.state, view.mfu_ratio, view.trained_tokens) == (status, None, 20_000)
+    assert not view.trained_estimated
     assert (view.overall.mfu_ratio, view.overall.step_seconds) == approx((0.4, 1))
 
 

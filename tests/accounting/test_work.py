@@ -148,3 +148,72 @@ def test_an_unknown_count_does_not_read_as_no_work(sim, tokens, flops):
     assert (series("run_mfu_ratio"), counter_mfu(None, series)) == approx((0.4, 0.4))
     assert series("run_tokens_per_second") == approx(1000)
     assert series("run_trained_flops") == (approx(15 * 4e14) if tokens < 0 else None)
+
+
+def test_tokens_that_were_all_dropped_are_not_zero(sim):
+    sim.train(sim.job(1), 5, tokens="many")
+    assert sim.scrape()("run_trained_tokens") is sim.scrape()("run_tokens_per_second") is None
+
+
+def test_zero_flops_for_some_tokens_are_unknown(sim):
+    sim.train(sim.job(1), 5, flops=0)
+    assert (sim.scrape()("run_mfu_ratio"), sim.scrape()("local_capacity_flops_total")) == (None, 0)
+
+
+def report_unevenly(sim, ranks, *work):
+    for step in range(10):
+        sim.wait(1)
+        for rank, counts in zip(ranks, work, strict=True):
+            rank.report(step, *counts)
+    for rank in ranks:
+        rank.send()
+
+
+def test_a_rank_that_leaves_its_work_to_a_peer_still_has_a_peak(sim):
+    report_unevenly(sim, sim.job(2), (2000, 8e14), (0, 0))
+    series, view = sim.scrape(), sim.view()
+    assert (view.mfu_ratio, view.overall.mfu_ratio, counter_mfu(None, series)) == approx([0.4] * 3)
+    assert (view.tokens_per_second, view.model_flops_per_second) == approx((2000, 8e14))
+
+
+@pytest.mark.parametrize("counts", [(0, None), (1000, None), (1000, 0)])
+def test_one_rank_without_flops_leaves_the_run_without_mfu(sim, counts):
+    report_unevenly(sim, sim.job(2), (1000, 8e14), counts)
+    view = sim.view()
+    assert view.mfu_ratio is view.overall.mfu_ratio is view.model_flops_per_second is None
+    assert "on one rank or more" in view.absent["mfu_ratio"]
+
+
+@pytest.mark.parametrize("options", [{"shared_by": 2}, {"scope": "job"}])
+def test_init_on_rank_zero_alone_is_flagged(sim, options):
+    sim.train([sim.rank(1, 2), sim.rank(0, 2, **options)], 10, flops=8e14)
+    series = sim.scrape()
+    assert series.findings() == {"ambiguous_scope"}
+    assert series("run_mfu_ratio") is series("run_trained_tokens") is None
+    assert series("local_capacity_flops_total") == 0
+    assert "same arguments on every rank" in sim.view().absent["mfu_ratio"]
+
+
+def test_ranks_may_differ_in_shared_by_if_they_say_that_it_is_meant(sim):
+    ranks = [sim.rank(rank, 3, scope="rank", shared_by=n) for rank, n in enumerate([2, 2, 1])]
+    report_unevenly(sim, ranks, (1000, 8e14), (1000, 8e14), (1000, 4e14))
+    assert (sim.view().mfu_ratio, sim.view().trained_tokens) == (approx(0.4), 20_000)
+
+
+def test_a_restart_may_change_shared_by(sim):
+    for shared_by in (1, 2):
+        sim.train(ranks := sim.job(2, shared_by=shared_by), 10, flops=shared_by * 4e14)
+        assert (sim.view().mfu_ratio, sim.view().findings) == (approx(0.4), ())
+        for rank in ranks:
+            rank.kill()
+
+
+def test_evaluation_is_not_training(sim):
+    (rank,) = sim.job(1)
+    for _ in range(5):
+        sim.train([rank], 10)
+        rank.recorder.begin_pause()
+        sim.wait(10)
+        rank.recorder.end_pause()
+    view = sim.view()
+    assert (view.trained_tokens, view.overall.mfu_ratio) == (50_000, approx(0.4 * 49 / 89))

@@ -125,6 +125,11 @@ def test_a_refusal_says_how_to_be_let_in_and_raises_only_if_strict(serve):
     assert daemon.scrape()("run_trained_tokens") == 5
 
 
+def test_a_url_with_a_path_gets_a_hint(daemon):
+    env = {"PERFD_URL": f"{daemon.url}/metrics"}
+    assert "without a path" in run_python("import perfd; perfd.client.report(1, 5)", env).stderr
+
+
 def test_a_disabled_client_has_no_thread_and_sends_nothing():
     code = """
         import threading, perfd

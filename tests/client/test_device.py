@@ -16,19 +16,25 @@ def cuda(monkeypatch):
     return torch.cuda
 
 
-def test_torch_names_the_current_device_and_gives_its_uuid(cuda):
-    cuda.current = 2
+@pytest.mark.parametrize("reserved", [{2: 1 << 30}, None], ids=["caching", "pluggable allocator"])
+def test_torch_names_the_current_device_and_gives_its_uuid(cuda, reserved):
+    cuda.current, cuda.reserved = 2, reserved
     assert find_device(Place(), 1, {}) == Device("NVIDIA L4", (uuid(2),), 132)
 
 
 def test_a_trainer_that_never_sets_its_device_is_found_by_its_memory(cuda):
-    cuda.reserved = {1: 1 << 30}
+    cuda.reserved = {0: 2 << 20, 1: 70 << 30}
     assert find_device(Place(), 1, {}).uuids == (uuid(1),)
 
 
 def test_a_process_on_unlike_devices_is_not_named_after_one_of_them(cuda):
     assert find_device(Place(), 2, {}) == Device(H100, (uuid(0), uuid(1)), 132)
     assert find_device(Place(), 3, {}).name == f"{H100} + NVIDIA L4"
+
+
+def test_a_job_that_has_only_looked_at_a_gpu_is_on_the_cpu(cuda):
+    cuda.reserved = {}
+    assert find_device(Place(), 1, {}) == Device("cpu")
 
 
 def test_torch_without_an_initialised_accelerator_is_on_the_cpu(cuda):

@@ -67,7 +67,10 @@ def test_graph_capture_survives_reports_and_the_senders_thread(train):
         """
         import time, torch, perfd
         count = torch.ones((), dtype=torch.long, device="cuda")
-        perfd.client.report(1, count.add(0))  # still waiting when the capture begins
+        first = count.add(0)
+        torch.cuda._sleep(10**9)
+        perfd.client.report(1, first)
+        assert perfd.client._default._recorder._deferred.waiting  # when the capture begins
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             count.add_(10)

@@ -156,6 +156,7 @@ def test_totals_beyond_64_bits_arrive_whole(daemon, snapshot):
 def test_health_and_the_index_answer(daemon):
     health = daemon.get("/healthz")
     assert (health["status"], health["version"]) == ("ok", perfd.__version__)
+    assert request(daemon.address, "/healthz", method="HEAD")[:2] == (200, "")
     assert "/metrics" in request(daemon.address, "/")[1]
     content_type = request(daemon.address, "/metrics")[2]["Content-Type"]
     assert content_type.startswith("text/plain; version=0.0.4")

@@ -19,7 +19,7 @@ class Cuda:
         self.initialised = True
         self.capturing = False
         self.current = 0
-        self.reserved = {}
+        self.reserved = dict.fromkeys(range(len(names)), 1 << 30)
         self.in_flight = []
         self._thread = threading.get_ident()
 
@@ -54,6 +54,8 @@ class Cuda:
         return len(self.names)
 
     def memory_reserved(self, index):
+        if self.reserved is None:
+            raise RuntimeError("CUDAPluggableAllocator does not yet support getDeviceStats")
         return self.reserved.get(index, 0)
 
     def get_device_properties(self, index):

@@ -75,10 +75,10 @@ def torchrun(*arguments, ranks=2):
     return [*launcher, *where, *map(str, arguments)]
 
 
-def request(address, path, body=None, headers=None):
+def request(address, path, body=None, headers=None, method=None):
     connection = http.client.HTTPConnection(address, timeout=10)
     try:
-        connection.request("GET" if body is None else "POST", path, body, headers or {})
+        connection.request(method or ("GET" if body is None else "POST"), path, body, headers or {})
         response = connection.getresponse()
         return response.status, response.read().decode(), response.headers
     finally:
