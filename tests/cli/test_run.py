@@ -5,23 +5,17 @@ import signal
 import subprocess
 
 import pytest
-from pytest import approx
 
 from perfd.server.openapi import EXAMPLE
 from tests.support.processes import PERFD, environment, free_port, python_command, run
 from tests.support.stubs import Stub
+from tests.support.trainers import TEN_STEPS, rate_of
 
-# Two devices of 1 TFLOP/s. Prints its own time for the 9 steps after the first.
-TRAINER = """
-    import time, perfd
-    perfd.client.init("job", peak_tflops=1, devices=2)
-    ends = []
-    for step in range(1, 11):
-        time.sleep(0.05)
-        ends.append(time.monotonic())
-        perfd.client.report(step, 1000, 4e10)
-    perfd.client.finish()
-    print(ends[-1] - ends[0])
+TRAINER = f"""
+import perfd
+perfd.client.init("job", peak_tflops=500, devices=2)
+{TEN_STEPS}
+perfd.client.finish()
 """
 # Names each signal that it gets, and ends on SIGTERM.
 LISTENER = """
@@ -58,21 +52,20 @@ def perfd_run(tmp_path):
 def test_the_summary_and_the_log_agree_with_the_trainers_own_clock(perfd_run, tmp_path):
     (log := tmp_path / "log.jsonl").write_text('{"earlier": true}\n')
     result = perfd_run(TRAINER, "--log", log, env={"PERFD_INTERVAL": 0.1})
-    step_seconds = float(result.stdout) / 9
     (figures,) = result.summary["runs"]
     assert (result.summary["version"], result.summary["exit_code"]) == (1, 0)
     assert (figures["state"], figures["complete"], figures["step"]) == ("finished", True, 10)
     assert (figures["trained_tokens"], figures["trained_estimated"]) == (10_000, False)
-    assert figures["step_seconds"] == approx(step_seconds, rel=0.03)
-    assert figures["mfu_ratio"] == approx(4e10 / step_seconds / 2e12, rel=0.03)
-    assert figures["tokens_per_second"] == approx(1000 / step_seconds, rel=0.03)
-    assert figures["tokens_per_second_per_device"] == approx(500 / step_seconds, rel=0.03)
+    assert 1 / figures["step_seconds"] == rate_of(1, result.stdout)
+    assert figures["mfu_ratio"] == rate_of(2e13 / 1e15, result.stdout)
+    assert figures["tokens_per_second"] == rate_of(1000, result.stdout)
+    assert figures["tokens_per_second_per_device"] == rate_of(500, result.stdout)
 
     assert "perfd: job finished at step 10" in result.stderr
     assert f"MFU        {100 * figures['mfu_ratio']:.3g}%" in result.stderr
     assert f"{figures['tokens_per_second']:,.0f} in all" in result.stderr
     assert "tokens     10,000\n" in result.stderr
-    assert "2 x 1 TFLOP/s" in result.stderr
+    assert "2 x 500 TFLOP/s" in result.stderr
 
     earlier, *lines = map(json.loads, log.read_text().splitlines())
     assert earlier == {"earlier": True}

@@ -1,13 +1,12 @@
 """A real daemon and the real pynvml, over the stand-in driver. Its C file has the readings."""
 
-import json
 import os
 import time
 
 import pytest
-from pytest import approx
 
 from tests.support.processes import H100, run_python
+from tests.support.trainers import TEN_STEPS, rate_of
 
 MIB = 1 << 20
 READINGS = {
@@ -22,17 +21,6 @@ READINGS = {
     "gpu_throttled",
 }
 ALWAYS = {"gpu_info", "gpu_up"}
-
-# Prints its own rate over the steps after the first.
-BARE_TRAINER = """
-    import time, perfd
-    ends = []
-    for step in range(10):
-        time.sleep(0.05)
-        ends.append(time.monotonic())
-        perfd.client.report(step, 1000, 2e13)
-    print(9 * 2e13 / (ends[-1] - ends[0]))
-"""
 
 
 @pytest.fixture
@@ -140,11 +128,9 @@ def test_a_call_that_never_returns_holds_up_nothing(node, driver, call):
 def test_a_bare_report_gives_the_right_mfu_on_a_known_gpu(node, driver, joined):
     when_up(daemon := node(count=8))
     visible = driver.uuid(5) if joined else "5"
-    flops_per_second = json.loads(
-        run_python(BARE_TRAINER, {**daemon.env, "CUDA_VISIBLE_DEVICES": visible}).stdout
-    )
+    output = run_python(TEN_STEPS, {**daemon.env, "CUDA_VISIBLE_DEVICES": visible}).stdout
     (view,) = daemon.runs().values()
-    assert view["overall"]["mfu_ratio"] == approx(flops_per_second / 989.4e12, rel=0.03)
+    assert view["overall"]["mfu_ratio"] == rate_of(2e13 / 989.4e12, output)
     series = daemon.scrape()
     assert series("run_info", device=H100, precision="bf16", peak_source="node") == 1
     assert series("rank_info", uuid=visible if joined else "") == 1
