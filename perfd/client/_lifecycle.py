@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import os
 import sys
-import threading
 import time
 import weakref
 from collections.abc import Sequence
@@ -56,7 +55,8 @@ def flush(members: Sequence[Member], status: Status) -> None:
 
 def _find_worker_frame() -> FrameType | None:
     """The call in which multiprocessing runs this worker, and works out its exit code."""
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    # This thread's stack only: sys._current_frames() can deadlock on Python 3.11.
+    frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_name != "_bootstrap":
         frame = frame.f_back
     return frame
