@@ -1,5 +1,4 @@
 import signal
-import socket
 
 import pytest
 
@@ -64,11 +63,7 @@ def test_a_taken_port_gets_one_line(daemon):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_ends_it_cleanly_with_a_request_half_sent(serve, number):
     daemon = serve()
-    with socket.create_connection(daemon.address.split(":")) as connection:
-        connection.sendall(
-            b"POST /api/v1/snapshots HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\n"
-            b"Content-Length: 100\r\n\r\n{"
-        )
+    with daemon.half_sent_snapshot():
         daemon.get("/healthz")
         daemon.process.send_signal(number)
         assert daemon.process.wait(30) == 0

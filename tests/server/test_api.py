@@ -1,6 +1,5 @@
 import copy
 import json
-import socket
 
 import jsonschema
 import pytest
@@ -130,11 +129,7 @@ def test_a_type_that_any_web_page_may_send_is_refused(daemon, snapshot):
 
 def test_a_sender_that_hangs_up_half_way_harms_nobody(daemon):
     before = daemon.scrape()("snapshots_total", result="invalid")
-    with socket.create_connection(daemon.address.split(":")) as connection:
-        connection.sendall(
-            b"POST /api/v1/snapshots HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\n"
-            b"Content-Length: 100\r\n\r\n{"
-        )
+    with daemon.half_sent_snapshot():
         assert daemon.get("/healthz")["status"] == "ok"
     daemon.scrape_when(lambda series: series("snapshots_total", result="invalid") == before + 1)
 

@@ -123,6 +123,15 @@ class Served:
         status, text, _ = request(self.address, "/api/v1/snapshots", body, headers)
         return status, json.loads(text)
 
+    def half_sent_snapshot(self):
+        """An open socket, on which the body has only begun."""
+        connection = socket.create_connection(self.address.split(":"))
+        connection.sendall(
+            b"POST /api/v1/snapshots HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\n"
+            b"Content-Length: 100\r\n\r\n{"
+        )
+        return connection
+
     def runs(self):
         return {run["run"]: run for run in self.get("/api/v1/runs")["runs"]}
 
