@@ -157,6 +157,7 @@ class Snapshot(_Strict):
     boot_id: str = described("/proc/sys/kernel/random/boot_id, to recognise the node.", "")
     launch_id: str = described("Equal within a node, and changed by a restart, if known.", "")
     tag: str = described("Free text by which `GET /api/v1/runs` can select this run.", "")
+    simulated: bool = described("Whether the work is invented, as by `perfd simulate`.", False)
 
     scope: Scope | None = described("Whose work the counts are: this rank's or the job's.", None)
     shared_by: int = _number_of("Ranks that report the same work; each counts 1/N.")

@@ -48,6 +48,7 @@ def view_of(run: Run, now: float, unix_offset: float, tag: str | None = None) ->
     return RunView(
         **vars(rates),
         run=run.name,
+        simulated=any(member.snapshot.simulated for member in run.members.values()),
         state=roster.state,
         step=step,
         eta_seconds=_eta(step, present[0].snapshot.total_steps, rates.step_seconds),
@@ -75,6 +76,7 @@ def view_of(run: Run, now: float, unix_offset: float, tag: str | None = None) ->
             absent=_reasons(overall, withheld or never_timed, no_peak),
         ),
         local_devices=local_devices,
+        local_ended_devices=sum(m.devices for m in speakers if m.has_ended_well),
         local_peak_flops_per_second=total_peak(live),
         counters=replace(run.counters),
         ranks=tuple(_rank_view(run, member, state, now) for member, state in roster.ranks),

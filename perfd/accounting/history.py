@@ -53,8 +53,7 @@ def share_of(member: Member, *, is_lost: bool) -> Share:
     to_world = member.world_devices / (member.devices * member.reporters)
     scale = to_world / snapshot.shared_by
     # A hang that no report has closed counts. What follows the last step of a good run does not.
-    ended_well = snapshot.status in ("finished", "exited")
-    hung = member.idle_seconds if member.is_halted and not ended_well else 0
+    hung = member.idle_seconds if member.is_halted and not member.has_ended_well else 0
     token_seconds = span.token_seconds + hung if span.token_seconds else 0
     flops_seconds = span.flops_seconds + hung if span.flops_seconds else 0
     peak = member.peak_flops_per_second

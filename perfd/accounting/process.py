@@ -67,6 +67,10 @@ class Process:
         return self.snapshot.status != "running"
 
     @property
+    def has_ended_well(self) -> bool:
+        return self.snapshot.status in ("finished", "exited")
+
+    @property
     def has_rate(self) -> bool:
         return self.window.span.seconds >= SHORTEST_RATE_SECONDS
 

@@ -47,6 +47,7 @@ class Figures(Rates):
     """A run in brief. The rates are live: they cover the latest window."""
 
     run: str
+    simulated: bool = described("Whether its work is invented, as by `perfd simulate`.")
     state: State = described("The worst of its ranks' states.")
     step: int | None
     eta_seconds: float | None = described("Time until `total_steps` at the live step time.")
@@ -97,6 +98,7 @@ class RunView(Figures):
 
     overall: Overall
     local_devices: int = described("The devices whose ranks are live here.")
+    local_ended_devices: int = described("The devices whose ranks have finished or exited here.")
     local_peak_flops_per_second: float | None = described("The peak of those devices.")
     counters: Counters
     ranks: tuple[RankView, ...]

@@ -32,6 +32,8 @@ class Options:
     interval: float = 2.0
     disabled: bool = False
     strict: bool = False
+    # This has neither: only `perfd simulate` sets it.
+    simulated: bool = False
 
 
 def clean_text(text: str) -> str:

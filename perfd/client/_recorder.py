@@ -147,6 +147,7 @@ class Recorder:
             boot_id=identity.boot_id,
             launch_id=identity.launch_id,
             tag=options.tag,
+            simulated=options.simulated,
             scope=options.scope,
             shared_by=options.shared_by,
             devices=options.devices,

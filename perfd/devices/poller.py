@@ -10,6 +10,8 @@ from perfd.devices.readings import Gpu, NodeStatus
 
 _logger = logging.getLogger("perfd.devices")
 
+ReadGpus = Callable[[], tuple[str, tuple[Gpu, ...]]]  # the driver's version, and every GPU
+
 _STALE_AFTER_POLLS = 3
 _MOST_POLLS_SKIPPED = 7  # between tries while NVML fails: a failing init can be costly
 
@@ -17,12 +19,7 @@ _MOST_POLLS_SKIPPED = 7  # between tries while NVML fails: a failing init can be
 class Poller:
     """There is one thread, ever: while a call is stuck, no other poll starts."""
 
-    def __init__(
-        self,
-        read: Callable[[], tuple[str, tuple[Gpu, ...]]],
-        interval_seconds: float,
-        clock: Callable[[], float],
-    ) -> None:
+    def __init__(self, read: ReadGpus, interval_seconds: float, clock: Callable[[], float]) -> None:
         # The GPUs last seen. Who they are does not go stale as their readings do.
         self.inventory: tuple[Gpu, ...] = ()
         self._read = read

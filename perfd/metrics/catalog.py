@@ -103,6 +103,7 @@ _RUN = Group(
         _field("trained_tokens", "Tokens of the whole run, warm-up included."),
         _field("trained_flops", "Model FLOPs of the whole run, warm-up included."),
         _field("trained_estimated", "1 if the trained totals are not exact, else 0."),
+        _field("simulated", "1 if the run is invented, as by `perfd simulate`, else 0."),
     ),
 )
 
@@ -115,6 +116,11 @@ _LOCAL = Group(
         _field("devices", "Devices whose ranks are live on this daemon.", "local_devices"),
         _field(
             "peak_flops_per_second", "Dense peak of those devices.", "local_peak_flops_per_second"
+        ),
+        _field(
+            "ended_devices",
+            "Devices whose ranks have finished or exited, until they expire.",
+            "local_ended_devices",
         ),
         _counter("tokens", "Tokens without padding, warm-up included."),
         _counter("padding_tokens", "Padding positions, warm-up included."),

@@ -28,6 +28,7 @@ def refusal(settings: Settings, peer: str, authorization: str) -> Refusal | None
         return None
     return Refusal(
         403,
-        f"{address} may not write here: start the daemon with --allow-from {address}, or with "
-        "--token and set PERFD_TOKEN in the trainer",
+        f"{address} may not write here: set one PERFD_TOKEN in both the daemon and the trainer, "
+        f"or start the daemon with --allow-from {address}, or reach it over loopback (from a "
+        "container: --network host, or --network container:perfd)",
     )

@@ -11,7 +11,7 @@ import uvicorn
 from perfd.accounting import Ledger
 from perfd.devices.nvml import Nvml
 from perfd.devices.peaks import PeaksFileError, load_peaks_file
-from perfd.devices.poller import Poller
+from perfd.devices.poller import Poller, ReadGpus
 from perfd.devices.rating import Rater
 from perfd.protocol import read_boot_id
 from perfd.server.app import create_app
@@ -34,7 +34,12 @@ class _Server(uvicorn.Server):
 class Daemon:
     """Reads its files and binds its port at once, and raises SettingsError if it cannot."""
 
-    def __init__(self, settings: Settings, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        clock: Callable[[], float] = time.monotonic,
+        read_gpus: ReadGpus | None = None,  # in place of NVML
+    ) -> None:
         try:
             file_peaks = load_peaks_file(settings.peaks) if settings.peaks else {}
         except PeaksFileError as error:
@@ -43,7 +48,7 @@ class Daemon:
         self.address = Address(*self._socket.getsockname()[:2])
         if settings.peaks:
             _logger.info("devices in the peaks file: %d", len(file_peaks))
-        self._poller = Poller(Nvml().read, settings.poll_interval, clock)
+        self._poller = Poller(read_gpus or Nvml().read, settings.poll_interval, clock)
         ledger = Ledger(settings.limits, clock(), unix_offset=time.time() - clock())
         app = create_app(settings, ledger, Rater(file_peaks, read_boot_id()), self._poller, clock)
         self._server = _Server(

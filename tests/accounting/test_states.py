@@ -165,3 +165,15 @@ def test_a_save_that_never_ends_is_a_stall(sim):
     assert sim.scrape().state() == "paused"
     sim.wait(4)
     assert sim.scrape().state() == "stalled"
+
+
+def test_devices_count_as_ended_only_if_their_ranks_ended_well(sim):
+    ranks = sim.job(5, devices=2)
+    sim.train(ranks, 5)
+    assert sim.scrape()("local_ended_devices") == 0
+    for rank, status in zip(ranks, ("finished", "exited", "failed"), strict=False):
+        rank.end(status)
+    ranks[3].kill()
+    sim.train(ranks[4:], 40)
+    series = sim.scrape()
+    assert (series("local_devices"), series("local_ended_devices")) == (2, 4)
