@@ -1,7 +1,9 @@
-"""The daemon's flags and start-up, which `serve` and `run` share."""
+"""The daemon's flags and start-up, which `serve`, `run` and `simulate` share."""
 
 import argparse
 import os
+import queue
+import signal
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +12,22 @@ from perfd.server.settings import Settings, SettingsError, flag_of, read_setting
 
 if TYPE_CHECKING:
     from perfd.server.daemon import Daemon
+
+
+class StopSignals:
+    """Catches SIGTERM and Ctrl-C from now on."""
+
+    def __init__(self) -> None:
+        self._received: queue.SimpleQueue[int] = queue.SimpleQueue()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda received, _: self._received.put(received))
+
+    def comes_within(self, seconds: float) -> bool:
+        try:
+            self._received.get(timeout=seconds)
+        except queue.Empty:
+            return False
+        return True
 
 
 def add_flags(parser: argparse.ArgumentParser, title: str, **shown_defaults: str) -> None:

@@ -2,11 +2,9 @@
 
 import argparse
 import contextlib
-import ipaddress
 import json
 import os
 import time
-from dataclasses import replace
 from pathlib import Path
 
 from perfd.cli import _summary
@@ -116,12 +114,8 @@ def _is_usable(url: str, token: str | None) -> bool:
 
 
 def _start_private_daemon(settings: Settings, stack: contextlib.ExitStack) -> str:
-    with contextlib.suppress(ValueError):  # a trainer beside it writes from the address it dials
-        own = ipaddress.ip_network(settings.listen.host)
-        settings = replace(settings, allow_from=(*settings.allow_from, own))
-    daemon = start_daemon(settings)
+    daemon = start_daemon(settings.open_to_itself())
     stack.callback(daemon.stop)
-    host, port = daemon.address
-    url = f"http://{Address('127.0.0.1' if host in ('0.0.0.0', '::') else host, port)}"
+    url = daemon.address.local_url
     say(f"live figures are at {url}/metrics")
     return url

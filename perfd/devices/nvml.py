@@ -12,7 +12,7 @@ from perfd.devices.readings import Gpu
 _T = TypeVar("_T")
 
 _GPU_IS_GONE = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
-_THROTTLE_REASONS = {
+THROTTLE_REASONS = {
     "idle": 0x1,
     "application_clocks": 0x2,
     "sw_power_cap": 0x4,
@@ -82,7 +82,7 @@ def _throttled(handle: Any) -> dict[str, bool]:
         lambda: pynvml.nvmlDeviceGetCurrentClocksEventReasons(handle),
         lambda: pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle),
     )
-    return {} if mask is None else {name: bool(mask & b) for name, b in _THROTTLE_REASONS.items()}
+    return {} if mask is None else {name: bool(mask & b) for name, b in THROTTLE_REASONS.items()}
 
 
 def _read_gpu(known: Gpu) -> Gpu | None:

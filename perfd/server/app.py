@@ -21,6 +21,8 @@ from perfd.server.intake import RequestError, read_snapshot
 from perfd.server.replies import Health, Problem, Receipt, Runs
 from perfd.server.settings import Settings
 
+SNAPSHOT_RESULTS = ("accepted", "stale", "invalid", "denied")
+
 _ADAPTERS: dict[type, TypeAdapter[Any]] = {
     kind: TypeAdapter(kind) for kind in (Health, Problem, Receipt, Runs)
 }
@@ -51,7 +53,7 @@ def create_app(
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
-    results = dict.fromkeys(("accepted", "stale", "invalid", "denied"), 0)
+    results = dict.fromkeys(SNAPSHOT_RESULTS, 0)
 
     def refusal(request: Request) -> access.Refusal | None:
         peer = request.client.host if request.client else "0.0.0.0"

@@ -4,7 +4,7 @@ import contextlib
 import ipaddress
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 from perfd.accounting import Limits
@@ -23,6 +23,12 @@ class Address(NamedTuple):
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def local_url(self) -> str:
+        """Where a process on the same machine finds a daemon that listens here."""
+        host = "127.0.0.1" if self.host in ("0.0.0.0", "::") else self.host
+        return f"http://{Address(host, self.port)}"
 
 
 def _address(text: str) -> Address:
@@ -81,6 +87,13 @@ class Settings:
     @property
     def limits(self) -> Limits:
         return Limits(**{limit.name: getattr(self, limit.name) for limit in fields(Limits)})
+
+    def open_to_itself(self) -> "Settings":
+        """A trainer beside the daemon writes from the address that it dials."""
+        with contextlib.suppress(ValueError):
+            own = ipaddress.ip_network(self.listen.host)
+            return replace(self, allow_from=(*self.allow_from, own))
+        return self
 
 
 def flag_of(name: str) -> str:

@@ -1,0 +1,196 @@
+"""Play an invented cluster with scripted trouble, to try dashboards and alerts without a GPU."""
+
+import argparse
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, TextIO
+
+from perfd.cli._daemon import StopSignals, add_flags, given_flags, settings_from
+from perfd.cli._messages import CommandError, say
+from perfd.client._http import Connection, DaemonError
+from perfd.client._options import Options, resolve
+from perfd.protocol import HEALTH_PATH
+from perfd.server.settings import Settings, SettingsError, flag_of
+
+# The simulation is imported where it is used: it needs the daemon's modules, and --help does not.
+if TYPE_CHECKING:
+    from perfd.simulation.cluster import Cluster
+    from perfd.simulation.live import OtherDaemon, OwnDaemons
+
+_DEFAULT_HOURS = 3
+_HISTORY_INTERVAL_SECONDS = 10.0  # between snapshots: quicker to make, and silent no later
+_TIMEOUT_SECONDS = 3.0
+
+
+def _within(low: float, high: float, kind: Callable[[str], float]) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if low <= (number := kind(text)) <= high:
+                return number
+        whole = "whole " if kind is int else ""
+        raise argparse.ArgumentTypeError(
+            f"must be a {whole}number from {low:g} to {high:g}, not {text!r}"
+        )
+
+    return parse
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--nodes",
+        type=_within(3, 64, int),
+        default=4,
+        metavar="N",
+        help="nodes of 8 GPUs; all but one hold the large run (default: 4)",
+    )
+    add("--central", action="store_true", help="add a daemon that hears every rank")
+    add(
+        "--skip",
+        type=_within(0, 59, float),
+        metavar="MINUTES",
+        help="start this far into the hour's script",
+    )
+    add("--url", help="send every rank to this running daemon, and start none")
+    add("--history", metavar="FILE", help="write the past here for promtool to backfill, and end")
+    add(
+        "--hours",
+        type=_within(0.01, 168, float),
+        help=f"how much history, up to now (default: {_DEFAULT_HOURS})",
+    )
+    add_flags(parser, "settings of its daemons, which take one port each from --listen upwards")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    _check_combination(arguments)
+    settings = settings_from(arguments)
+    if arguments.history is not None:
+        _write_history(arguments, settings)
+    else:
+        _play(arguments, settings)
+    return 0
+
+
+def _check_combination(arguments: argparse.Namespace) -> None:
+    given = set(given_flags(arguments))
+    given |= {name for name in ("skip", "url", "hours") if getattr(arguments, name) is not None}
+    given |= {"central"} if arguments.central else set()
+    if arguments.history is not None:
+        mode, unused = (
+            "--history",
+            given & {"skip", "url", "listen", "token", "allow_from", "peaks"},
+        )
+    elif "hours" in given:
+        raise CommandError("--hours needs --history FILE")
+    elif "url" in given:
+        mode, unused = "--url", given - {"url", "skip", "token"}
+    else:
+        return
+    if unused:
+        raise CommandError(f"{mode} does not go with {' or '.join(map(flag_of, sorted(unused)))}")
+
+
+def _write_history(arguments: argparse.Namespace, settings: Settings) -> None:
+    from perfd.simulation import history, script
+    from perfd.simulation.cluster import Cluster
+
+    hours = arguments.hours or _DEFAULT_HOURS
+    seconds = round(hours * 3600)
+    began_at = int(time.time()) - seconds
+    interval = min(_HISTORY_INTERVAL_SECONDS, settings.stall_after / 3)
+    cluster = Cluster(arguments.nodes - 1, max(interval, 1), central=arguments.central)
+    script.play(cluster, began_at, announce=lambda scene: None)
+    try:
+        with _whole_or_not_at_all(Path(arguments.history)) as file:
+            say(f"writing {hours:g} h of simulated history to {arguments.history}")
+            file.writelines(history.scrapes(cluster, settings, began_at, seconds))
+            file.write("# EOF\n")
+    except OSError as error:
+        raise CommandError(f"cannot write to {arguments.history}: {error.strerror}") from None
+    say(f"load it with: promtool tsdb create-blocks-from openmetrics {arguments.history} DATA_DIR")
+
+
+@contextlib.contextmanager
+def _whole_or_not_at_all(path: Path) -> Iterator[TextIO]:
+    if path.exists() and not path.is_file():  # a pipe or a device; a folder fails here
+        with path.open("w", encoding="utf-8") as file:
+            yield file
+        return
+    path = path.resolve()
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with draft.open("w", encoding="utf-8") as file:
+            yield file
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _play(arguments: argparse.Namespace, settings: Settings) -> None:
+    from perfd.simulation import live, script
+    from perfd.simulation.cluster import Cluster
+
+    stop, skipped = StopSignals(), 60 * (arguments.skip or 0)
+    cluster = Cluster(arguments.nodes - 1, Options.interval, central=arguments.central)
+    daemons: OwnDaemons | OtherDaemon | None = None
+
+    def announce(scene: script.Scene) -> None:
+        if daemons is not None:
+            say(f"minute {scene.minute:g}: {scene.text}")
+
+    script.play(cluster, time.time() - skipped, announce)
+    if skipped:  # to just before that minute's scenes, so that they are seen
+        cluster.timeline.run_until(skipped - 1e-6)
+    if arguments.url is None:
+        daemons = _start_daemons(cluster, settings)
+    else:
+        daemons = _find_daemon(arguments.url, settings.token)
+    say("all of this is simulated, and repeats every hour. Ctrl-C ends it")
+    try:
+        live.run(
+            cluster,
+            daemons,
+            wait=lambda seconds: not stop.comes_within(seconds),
+            complain=lambda error: say(f"snapshots are not getting through: {error}"),
+        )
+    except SettingsError as error:  # a lost node's port was taken meanwhile
+        raise CommandError(str(error), exit_code=1) from None
+    finally:
+        daemons.close()
+
+
+def _start_daemons(cluster: "Cluster", settings: Settings) -> "OwnDaemons":
+    from perfd.simulation.live import OwnDaemons
+
+    if settings.listen.port + len(cluster.nodes) > 65536:
+        raise CommandError(f"--listen must leave room for {len(cluster.nodes)} ports below 65536")
+    try:
+        daemons = OwnDaemons(cluster.nodes, settings)
+    except SettingsError as error:
+        raise CommandError(str(error)) from None
+    for node, address in daemons.addresses.items():
+        say(f"{node.name} is at http://{address}")
+    return daemons
+
+
+def _find_daemon(text: str, token: str | None) -> "OtherDaemon":
+    from perfd.simulation.live import OtherDaemon
+
+    try:
+        url = resolve({"url": text}, {}).url
+    except ValueError:
+        raise CommandError("--url must look like http://HOST:9473") from None
+    connection = Connection(url, token, _TIMEOUT_SECONDS)
+    try:
+        health = connection.request(HEALTH_PATH)
+    except DaemonError as error:
+        raise CommandError(f"no daemon answers at {url} ({error})") from None
+    if health.get("service") != "perfd":
+        raise CommandError(f"what answers at {url} is not a perfd daemon")
+    if problem := health.get("write_problem"):
+        raise CommandError(f"the daemon at {url} would refuse the simulation: {problem}")
+    say(f"sending every rank to {url}")
+    return OtherDaemon(connection)

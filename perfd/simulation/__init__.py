@@ -1,0 +1,1 @@
+"""An invented cluster with scripted trouble, heard through the real client and daemon."""

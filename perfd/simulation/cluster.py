@@ -1,0 +1,34 @@
+"""The invented cluster: its nodes, its clock, and where its ranks' snapshots go."""
+
+import random
+from collections.abc import Callable
+
+from perfd.protocol import Snapshot
+from perfd.simulation.hardware import A100, H100, Node
+from perfd.simulation.timeline import Timeline
+
+
+class Cluster:
+    """`size` nodes of H100s for one large run, and one of A100s that small runs share."""
+
+    def __init__(self, size: int, interval_seconds: float, *, central: bool) -> None:
+        self.timeline = Timeline()
+        self.interval_seconds = interval_seconds  # between snapshots, and between GPU readings
+        self.noise = random.Random(0)
+        self.large = [Node(f"node-{n}", n, H100) for n in range(1, size + 1)]
+        self.shared = Node(f"node-{size + 1}", size + 1, A100)
+        self.nodes = [*self.large, self.shared]  # each has a daemon while it is up
+        self._central = Node("central", 0, H100, gpus=0) if central else None
+        if self._central:
+            self.nodes.append(self._central)
+        # Takes a snapshot to that node's daemon. Until it is set, nobody listens.
+        self.deliver: Callable[[Node, Snapshot], None] = lambda node, snapshot: None
+        self.timeline.every(interval_seconds, self._measure)
+
+    def send(self, origin: Node, snapshot: Snapshot) -> None:
+        self.deliver(self._central or origin, snapshot)
+
+    def _measure(self) -> bool:
+        for node in self.nodes:
+            node.measure(self.interval_seconds, self.noise)
+        return True

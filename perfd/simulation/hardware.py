@@ -1,0 +1,106 @@
+"""Invented nodes and GPUs, whose readings follow what runs on them."""
+
+import math
+import random
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from perfd.devices.nvml import THROTTLE_REASONS
+from perfd.devices.readings import Gpu
+
+DRIVER = "simulated"
+GPUS_PER_NODE = 8
+HOT_CLOCK_RATIO = 2 / 3
+
+_MEMORY_BYTES = 80 * 2**30
+_IDLE_CLOCK_HERTZ = 345e6
+_COOLING_SECONDS = 20.0
+
+
+class Model(NamedTuple):
+    name: str
+    peak_flops_per_second: float
+    power_limit_watts: float
+    clock_hertz: float
+
+
+H100 = Model("NVIDIA H100 80GB HBM3", 989.4e12, 700, 1.98e9)
+A100 = Model("NVIDIA A100-SXM4-80GB", 312e12, 400, 1.41e9)
+
+
+class Load(NamedTuple):
+    """Each is a share of the most there can be."""
+
+    utilization: float
+    power: float
+    memory: float
+
+
+IDLE = Load(0.0, 0.11, 0.0)
+HOLDING = Load(0.0, 0.17, 0.82)
+WAITING = Load(1.0, 0.2, 0.82)  # a collective that waits keeps a kernel running
+
+
+@dataclass(eq=False)
+class Card:
+    node: "Node"
+    index: int
+    uuid: str
+    load: Load = IDLE
+    is_hot: bool = False
+    is_lost: bool = False
+    celsius: float = 32.0
+    joules: float = 0.0
+
+    def measure(self, seconds: float, noise: random.Random) -> Gpu:
+        """The readings after `seconds` more under the current load."""
+        model, load = self.node.model, self.load
+        name = f"{model.name} (simulated)"
+        if self.is_lost:
+            return Gpu(index=self.index, uuid=self.uuid, name=name)
+        watts = model.power_limit_watts * load.power * noise.uniform(0.98, 1.02)
+        self.joules += watts * seconds
+        settled = 91 if self.is_hot else 25 + 45 * load.power + self.index * 5 % 8
+        self.celsius += (settled - self.celsius) * -math.expm1(-seconds / _COOLING_SECONDS)
+        clock = _IDLE_CLOCK_HERTZ if load == IDLE else model.clock_hertz
+        return Gpu(
+            index=self.index,
+            uuid=self.uuid,
+            name=name,
+            up=True,
+            readings={
+                "utilization_ratio": load.utilization,
+                "memory_used_bytes": round(_MEMORY_BYTES * load.memory),
+                "memory_total_bytes": _MEMORY_BYTES,
+                "power_watts": round(watts, 1),
+                "power_limit_watts": model.power_limit_watts,
+                "energy_joules_total": round(self.joules),
+                "temperature_celsius": round(self.celsius),
+                "sm_clock_hertz": round(clock * (HOT_CLOCK_RATIO if self.is_hot else 1)),
+            },
+            throttled={
+                **dict.fromkeys(THROTTLE_REASONS, False),
+                "idle": load == IDLE,
+                "sw_thermal": self.is_hot,
+            },
+        )
+
+
+class Node:
+    def __init__(self, name: str, number: int, model: Model, gpus: int = GPUS_PER_NODE) -> None:
+        self.name = f"simulated-{name}"
+        self.model = model
+        self.is_up = True
+        self.nvml_is_stuck = False
+        self.cards = [
+            Card(self, index, f"GPU-00000000-0000-4000-8000-{number:08x}{index:04x}")
+            for index in range(gpus)
+        ]
+        self._gpus: tuple[Gpu, ...] = ()
+
+    def measure(self, seconds: float, noise: random.Random) -> None:
+        self._gpus = tuple(card.measure(seconds, noise) for card in self.cards)
+
+    def read_gpus(self) -> tuple[str, tuple[Gpu, ...]]:
+        """Stands in for NVML. Any thread may call it."""
+        return DRIVER, self._gpus

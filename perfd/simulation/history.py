@@ -1,0 +1,74 @@
+"""The simulation's past, scraped into a file for Prometheus to backfill."""
+
+import math
+from collections.abc import Iterator
+
+from perfd.accounting import Ledger
+from perfd.client._http import encode
+from perfd.devices.poller import Poller
+from perfd.devices.rating import Rater
+from perfd.metrics.catalog import Scrape
+from perfd.metrics.exposition import render
+from perfd.protocol import Snapshot
+from perfd.server.app import SNAPSHOT_RESULTS
+from perfd.server.intake import parse_snapshot
+from perfd.server.settings import Settings
+from perfd.simulation.cluster import Cluster
+from perfd.simulation.hardware import Node
+
+SCRAPE_SECONDS = 15
+JOB = "perfd"
+
+
+class _Daemon:
+    """The daemon's parts without its sockets and threads, on the simulation's clock."""
+
+    def __init__(self, node: Node, cluster: Cluster, settings: Settings, began_at: float) -> None:
+        self._node = node
+        self._clock = cluster.timeline.clock
+        self._ledger = Ledger(settings.limits, self._clock(), unix_offset=began_at)
+        self._rater = Rater({}, boot_id="")
+        self._poller = Poller(node.read_gpus, settings.poll_interval, self._clock)
+        self._results = dict.fromkeys(SNAPSHOT_RESULTS, 0)
+
+    def take(self, sent: Snapshot) -> None:
+        snapshot = parse_snapshot(encode(sent))
+        rating = self._rater.rate(snapshot, self._poller.inventory)
+        self._results[self._ledger.ingest(snapshot, rating, self._clock())] += 1
+
+    def scrape(self) -> Iterator[str]:
+        if not self._node.nvml_is_stuck:
+            self._poller.poll()
+        scrape = Scrape(self._ledger.views(self._clock()), self._poller.status(), self._results)
+        return (line for line in render(scrape).decode().splitlines() if line[0] != "#")
+
+
+def scrapes(cluster: Cluster, settings: Settings, began_at: int, seconds: float) -> Iterator[str]:
+    """Run the cluster for `seconds`, and yield OpenMetrics text for each round of scrapes."""
+    daemons: dict[Node, _Daemon] = {}
+
+    def daemon_of(node: Node) -> _Daemon:
+        if node not in daemons:
+            daemons[node] = _Daemon(node, cluster, settings, began_at)
+        return daemons[node]
+
+    cluster.deliver = lambda node, snapshot: daemon_of(node).take(snapshot)
+    for moment in range(0, math.ceil(seconds), SCRAPE_SECONDS):
+        cluster.timeline.run_until(moment)
+        lines = []
+        for node in cluster.nodes:
+            samples = [f"up {node.is_up:d}"]
+            if node.is_up:
+                samples += daemon_of(node).scrape()
+            else:
+                daemons.pop(node, None)
+            lines += [f"{_with_target(sample, node)} {began_at + moment}\n" for sample in samples]
+        yield "".join(lines)
+
+
+def _with_target(sample: str, node: Node) -> str:
+    """Add the labels that Prometheus would have."""
+    target = f'instance="{node.name}",job="{JOB}"'
+    if "{" in sample:
+        return sample.replace("{", f"{{{target},", 1)
+    return sample.replace(" ", f"{{{target}}} ", 1)

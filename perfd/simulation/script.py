@@ -1,0 +1,102 @@
+"""What happens in each hour of the simulation. A new kind of trouble is a scene here."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from perfd.client._options import Options
+from perfd.simulation.cluster import Cluster
+from perfd.simulation.jobs import Job, Recipe
+from perfd.simulation.timeline import Action
+
+PERIOD_SECONDS = 3600
+
+_PRETRAIN = Recipe(mfu_ratio=0.42, step_seconds=6, tokens=49152)
+_FINETUNE = Recipe(
+    mfu_ratio=0.18, step_seconds=2, tokens=2400, padding_tokens=1600, utilization_ratio=0.71
+)
+_SMALL = Recipe(mfu_ratio=0.3, step_seconds=1, tokens=16384, utilization_ratio=0.9)
+_SAVE_SECONDS = 45
+
+
+class Scene(NamedTuple):
+    minute: float
+    text: str
+    action: Action
+
+
+def play(cluster: Cluster, began_at: float, announce: Callable[[Scene], None]) -> None:
+    """Put the script on the cluster's timeline, for good. It began at Unix time `began_at`."""
+    timeline = cluster.timeline
+    cards = [card for node in cluster.large for card in node.cards]
+    pretrain = Job(cluster, "pretrain", cards, _PRETRAIN, Options(total_steps=100_000))
+
+    def perform(scene: Scene) -> None:
+        announce(scene)
+        scene.action()
+
+    def begin_hour() -> bool:
+        # One name is one run, so each hour's small runs need names of their own.
+        stamp = time.strftime("%m%d-%H%M", time.gmtime(began_at + timeline.now))
+        for scene in (*_large_run(cluster, pretrain), *_shared_node(cluster, stamp)):
+            timeline.after(scene.minute * 60, partial(perform, scene))
+        return True
+
+    timeline.after(0, partial(perform, Scene(0, "pretrain starts", pretrain.start)))
+    timeline.every(PERIOD_SECONDS, begin_hour)
+
+
+def _spell(target: object, switch: str, start: float, end: float, *texts: str) -> Iterator[Scene]:
+    """Turn a switch of the hardware on for a while."""
+    yield Scene(start, texts[0], partial(setattr, target, switch, True))
+    yield Scene(end, texts[1], partial(setattr, target, switch, False))
+
+
+def _large_run(cluster: Cluster, job: Job) -> Iterator[Scene]:
+    first, last = cluster.large[0], cluster.large[-1]
+
+    def lose_node() -> None:
+        last.is_up = False
+        job.kill(last)
+
+    for minute in (12, 32, 52):
+        yield Scene(minute, "pretrain saves a checkpoint", partial(job.save, _SAVE_SECONDS))
+    yield Scene(2, "pretrain hangs", job.hang)
+    yield Scene(7, "pretrain goes on", job.resume)
+    gpu = f"GPU 3 of {first.name}"
+    yield from _spell(
+        first.cards[3], "is_hot", 14, 30, f"{gpu} overheats and slows pretrain", f"{gpu} cools down"
+    )
+    yield Scene(34, f"{last.name} is lost, and pretrain waits for it", lose_node)
+    yield Scene(41, "pretrain fails", partial(job.end, "failed"))
+    yield Scene(43, f"{last.name} is back", partial(setattr, last, "is_up", True))
+    yield Scene(44, "pretrain restarts from its checkpoint", job.start)
+
+
+def _shared_node(cluster: Cluster, stamp: str) -> Iterator[Scene]:
+    node = cluster.shared
+    four, pair, other = node.cards[:4], node.cards[4:6], node.cards[6:7]
+
+    def lifetime(job: Job, start: float, end: float, name: str, how: str) -> Iterator[Scene]:
+        yield Scene(start, f"{name} starts{how}", job.start)
+        yield Scene(end, f"{name} finishes", partial(job.end, "finished"))
+
+    finetune = Job(cluster, f"finetune-{stamp}", four, _FINETUNE)
+    yield from lifetime(finetune, 0, 50, "finetune", ", with much padding")
+
+    fp8 = Job(cluster, f"fp8-{stamp}", pair, _SMALL, Options(precision="fp8"))
+    yield from lifetime(fp8, 3, 11, "fp8", ", on GPUs that have no fp8 peak")
+    miscounted = Job(cluster, f"miscounted-{stamp}", pair, replace(_SMALL, mfu_ratio=2.4))
+    yield from lifetime(miscounted, 13, 21, "miscounted", ", and reports 8 times its FLOPs")
+    twins = [Job(cluster, f"twins-{stamp}", cards, _SMALL) for cards in (pair, other)]
+    yield from lifetime(twins[0], 23, 33, "twins", "")
+    yield from lifetime(twins[1], 25, 31, "a second job named twins", "")
+    sweep = Job(cluster, f"sweep-{stamp}", pair, _SMALL)
+    yield Scene(36, "sweep starts", sweep.start)
+    yield Scene(47, "sweep is killed", sweep.kill)
+
+    gpu, nvml = f"GPU 7 of {node.name}", f"NVML on {node.name}"
+    yield from _spell(node.cards[7], "is_lost", 18, 28, f"{gpu} is lost", f"{gpu} is back")
+    yield from _spell(node, "nvml_is_stuck", 53, 58, f"{nvml} is stuck", f"{nvml} answers again")
