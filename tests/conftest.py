@@ -5,6 +5,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.history import write_histories
 from tests.support.processes import ROOT, FakeDriver, Served, require
 from tests.support.simulation import Simulation
 
@@ -40,6 +41,11 @@ def fake_library(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fakenvml")
     subprocess.run([sys.executable, ROOT / "tests/fakenvml/build.py", folder], check=True)
     return folder
+
+
+@pytest.fixture(scope="session")
+def histories(tmp_path_factory):
+    return write_histories(tmp_path_factory.mktemp("history"))
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import shlex
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -110,7 +111,8 @@ def _write_history(arguments: argparse.Namespace, settings: Settings) -> None:
             file.write("# EOF\n")
     except OSError as error:
         raise CommandError(f"cannot write to {arguments.history}: {error.strerror}") from None
-    say(f"load it with: promtool tsdb create-blocks-from openmetrics {arguments.history} DATA_DIR")
+    name = shlex.quote(arguments.history)
+    say(f"load it with: promtool tsdb create-blocks-from openmetrics {name} DATA_DIR")
 
 
 @contextlib.contextmanager

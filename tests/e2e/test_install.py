@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.support.processes import H100, ROOT, require, run
+from tests.support.processes import H100, ROOT, contents, require, run
 from tests.support.stubs import Stub
 
 TRAINER = "import perfd; perfd.client.report(1, 5); print(perfd.__file__)"
@@ -22,7 +22,9 @@ def source(tmp_path_factory):
     """A repository with the working tree's package, since a build writes beside its source."""
     require("git")
     folder = tmp_path_factory.mktemp("source")
-    shutil.copytree(ROOT / "perfd", folder / "perfd", ignore=shutil.ignore_patterns("__pycache__"))
+    caches = shutil.ignore_patterns("__pycache__")
+    for name in ("perfd", "grafana"):
+        shutil.copytree(ROOT / name, folder / name, symlinks=True, ignore=caches)
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, folder)
     settings = ["-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=0"]
@@ -57,6 +59,9 @@ def test_an_installed_perfd_runs_a_trainer(source, programs, tmp_path, way):
     (figures,) = json.loads((tmp_path / "s.json").read_text())["runs"]
     assert (figures["trained_tokens"], figures["device_peak_flops_per_second"]) == (5, 989.4e12)
     assert not list(programs.parent.glob("lib/*/site-packages/torch"))
+
+    check(programs / "perfd", "dashboards", tmp_path / "out", cwd=tmp_path)
+    assert contents(tmp_path / "out") == contents(ROOT / "grafana")
 
 
 def test_without_dependencies_the_client_works_and_the_daemon_says_why_not(source, serve, tmp_path):

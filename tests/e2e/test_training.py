@@ -8,7 +8,8 @@ from pytest import approx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from tests.support.processes import ROOT, Prometheus, run, torchrun, wait_for
+from tests.support.processes import ROOT, run, torchrun, wait_for
+from tests.support.prometheus import Prometheus
 
 EXAMPLE = ROOT / "examples/train_gpt.py"
 MFU = """

@@ -11,7 +11,6 @@ import sys
 import textwrap
 import time
 from pathlib import Path
-from urllib.parse import urlencode
 
 import pytest
 
@@ -35,6 +34,10 @@ def wait_for(condition, seconds=30):
         assert time.monotonic() < deadline, f"not true after {seconds} s"
         time.sleep(0.02)
     return result
+
+
+def contents(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
 
 def free_port():
@@ -163,36 +166,3 @@ class FakeDriver:
     @staticmethod
     def uuid(index):
         return f"GPU-fa4e0000-0000-4000-8000-{index:012x}"
-
-
-class Prometheus:
-    def __init__(self, folder, target):
-        require("prometheus")
-        job = {"job_name": "perfd", "static_configs": [{"targets": [target]}]}
-        config = folder / "prometheus.yml"
-        config.write_text(
-            json.dumps({"global": {"scrape_interval": "1s"}, "scrape_configs": [job]})
-        )
-        self.address = f"127.0.0.1:{free_port()}"
-        flags = [f"--config.file={config}", f"--storage.tsdb.path={folder / 'tsdb'}"]
-        flags += [f"--web.listen-address={self.address}", "--log.level=error"]
-        self.process = subprocess.Popen(["prometheus", *flags])
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.process.kill()
-        self.process.wait()
-
-    def query(self, expression):
-        """The values of an instant query; none while the server starts."""
-        try:
-            status, text, _ = request(
-                self.address, f"/api/v1/query?{urlencode({'query': expression})}"
-            )
-        except ConnectionError:
-            return []
-        assert status in (200, 503), text
-        results = json.loads(text)["data"]["result"] if status == 200 else []
-        return [float(result["value"][1]) for result in results]

@@ -101,8 +101,9 @@ class Simulation:
         (view,) = self.ledger.views(self.now, tag)
         return view
 
-    def scrape(self):
-        return Series(render(Scrape(self.ledger.views(self.now), NodeStatus(), {})).decode())
+    def scrape(self, node=None):
+        scrape = Scrape(self.ledger.views(self.now), node or NodeStatus(), {})
+        return Series(render(scrape).decode())
 
 
 def counter_mfu(before, after):

@@ -1,0 +1,250 @@
+# Prometheus rules for perfd. The alerts use the recorded series, and all are in one group so that
+# they see them fresh. docs/alerts.md says what to do about each alert.
+groups:
+  - name: perfd
+    interval: 30s
+    rules:
+      # The size of the newest attempt that has a live rank, or else of the newest.
+      - record: run:perfd_world:devices
+        expr: |
+          max by (run) (
+            perfd_run_world_devices and (
+              topk by (run) (1, perfd_run_start_time_seconds and perfd_local_devices > 0)
+              or on (run) topk by (run) (1, perfd_run_start_time_seconds)
+            )
+          )
+
+      # Above 1, two jobs share the name, or a daemon is scraped twice.
+      - record: run:perfd_coverage:ratio
+        expr: |
+          sum by (run) (perfd_local_devices) / run:perfd_world:devices
+
+      # Each daemon rates its own ranks, so its weight is their peak. One without a rate has none.
+      - record: run:perfd_mfu:ratio
+        expr: |
+          sum by (run) (perfd_run_mfu_ratio * perfd_local_peak_flops_per_second)
+            / sum by (run) (perfd_local_peak_flops_per_second and perfd_run_mfu_ratio)
+          unless run:perfd_coverage:ratio > 1
+
+      # Each daemon scales its ranks up to the whole run, so its weight is their devices.
+      - record: run:perfd_tokens:per_second
+        expr: |
+          sum by (run) (perfd_run_tokens_per_second * perfd_local_devices)
+            / (sum by (run) (perfd_local_devices and perfd_run_tokens_per_second) > 0)
+          unless run:perfd_coverage:ratio > 1
+
+      # Present while every device of the run is on a daemon that sees no trouble.
+      - record: run:perfd_whole:info
+        expr: |
+          group by (run) (
+            sum by (run) (
+              (perfd_local_devices + perfd_local_ended_devices or perfd_local_devices)
+              unless ignoring (state) perfd_run_state{state=~"failed|silent|stalled"} == 1
+            ) >= run:perfd_world:devices
+          )
+
+      # A daemon whose trouble is an earlier attempt's: the run is whole without it.
+      - record: instance_run:perfd_abandoned:info
+        expr: |
+          group without (state) (perfd_run_state{state=~"failed|silent|stalled"} == 1)
+          and (
+            perfd_run_start_time_seconds
+              < on (run) group_left () max by (run) (perfd_run_start_time_seconds)
+          )
+          and on (run) run:perfd_whole:info
+
+      # The state as a number, worst first.
+      - record: instance_run:perfd_state:code
+        expr: |
+          min without (state) (
+            (
+              1 * perfd_run_state{state="failed"}
+              or 2 * perfd_run_state{state="silent"}
+              or 3 * perfd_run_state{state="paused"}
+              or 4 * perfd_run_state{state="stalled"}
+              or 5 * perfd_run_state{state="starting"}
+              or 6 * perfd_run_state{state="running"}
+              or 7 * perfd_run_state{state="exited"}
+              or 8 * perfd_run_state{state="finished"}
+            ) > 0
+          )
+
+      - record: run:perfd_state:code
+        expr: |
+          min by (run) (instance_run:perfd_state:code unless instance_run:perfd_abandoned:info)
+
+      # The state, but only when it says whether the run lives. Once a failed rank has expired, the
+      # peers that stalled or exited after it must not pass for a recovery.
+      - record: run:perfd_decisive_state:code
+        expr: |
+          run:perfd_state:code <= 2
+          or run:perfd_state:code >= 5 <= 6
+          or run:perfd_state:code and run:perfd_whole:info
+
+      # After a pause that one node marked, the other nodes read stalled until the next step ends.
+      - alert: PerfdRunStalled
+        expr: |
+          run:perfd_state:code == 4
+          unless on (run) (
+            perfd_run_state{state="running"} == 1
+            and ignoring (state) max_over_time(perfd_run_state{state="paused"}[30m]) == 1
+          )
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "Run {{ $labels.run }} has stopped stepping"
+          description: >-
+            Its processes are alive and hold their GPUs, but report no step. Look at its ranks for
+            one that is a step behind, and at their stacks.
+
+      # The second half is a run whose series vanished in mid-flight, as when its only node dies.
+      - alert: PerfdRunDown
+        expr: |
+          last_over_time(run:perfd_decisive_state:code[1h]) <= 2
+          or (last_over_time(run:perfd_state:code[1h]) <= 6 unless run:perfd_state:code)
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "Run {{ $labels.run }} has {{ if eq $value 1.0 }}failed{{ else }}gone silent{{ end }}"
+          description: >-
+            A process raised an exception, was killed, or is no longer heard. This clears when the
+            run comes back under the same name, or an hour after its last series.
+
+      # Ranks that have ended well are not missing, nor are they once they expire during a last save.
+      - alert: PerfdRanksMissing
+        expr: |
+          run:perfd_coverage:ratio < 1
+          and (run:perfd_state:code >= 3 <= 6)
+          unless run:perfd_whole:info
+          unless (
+            run:perfd_state:code == 3
+            and on (run) max_over_time(perfd_local_ended_devices[1h]) > 0
+          )
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Only {{ $value | humanizePercentage }} of run {{ $labels.run }} is heard"
+          description: >-
+            Its figures are scaled from the ranks that are heard. A node has died, or its daemon is
+            down, is not scraped or refuses the trainer.
+
+      - alert: PerfdDuplicateRun
+        expr: |
+          group by (run) (
+            (perfd_run_finding{kind="duplicate_rank"} and ignoring (kind, rank) perfd_local_devices > 0)
+            or run:perfd_coverage:ratio > 1
+          )
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Two jobs report as run {{ $labels.run }}"
+          description: >-
+            Its rates are withheld. Give each job its own PERFD_RUN, or end the processes that an
+            earlier attempt left behind. A daemon that is scraped twice looks the same.
+
+      # The best of ten minutes spent mostly running, so that neither a save nor a hang counts.
+      - alert: PerfdMfuDrop
+        expr: |
+          max_over_time(run:perfd_mfu:ratio[10m])
+            / (quantile_over_time(0.75, run:perfd_mfu:ratio[6h] offset 10m) > 0) < 0.8
+          and quantile_over_time(0.5, run:perfd_state:code[10m]) == 6
+          and run:perfd_mfu:ratio
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Run {{ $labels.run }} is at {{ $value | humanizePercentage }} of its usual MFU"
+          description: >-
+            It has been slower for ten minutes. Look for a hot or slow GPU, a slow loader, or a change
+            in the batches.
+
+      - alert: PerfdUnknownPeak
+        expr: |
+          group by (run) (
+            perfd_run_finding{kind="unknown_peak"} and ignoring (kind, rank) perfd_local_devices > 0
+          )
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Run {{ $labels.run }} has no MFU, because its peak is unknown"
+          description: >-
+            Add its device and precision to the daemon's --peaks file, or set PERFD_PEAK_TFLOPS in the
+            trainer.
+
+      - alert: PerfdImplausibleMfu
+        expr: |
+          group by (run) (
+            perfd_run_finding{kind="implausible_mfu"} and ignoring (kind, rank) perfd_local_devices > 0
+          )
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Run {{ $labels.run }} claims more FLOPs than its peak"
+          description: >-
+            Its counts or its peak are wrong. Check cumulative, shared_by, scope, devices and
+            precision in the trainer.
+
+      # Under a job of any name, if it has answered as perfd within the last hour.
+      - alert: PerfdDaemonDown
+        expr: |
+          up{job=~".*perfd.*"} == 0
+          or (up == 0 and ignoring (version) last_over_time(perfd_build_info[1h]))
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "perfd on {{ $labels.instance }} does not answer"
+          description: >-
+            Training goes on, but this node's ranks and GPUs are not seen. Check the node, then the
+            daemon's log.
+
+      # A machine that never had a driver does not alert.
+      - alert: PerfdNvmlStuck
+        expr: |
+          perfd_nvml_up == 0
+          and (perfd_nvml_poll_age_seconds > 60 or max_over_time(perfd_nvml_up[6h]) == 1)
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "NVML on {{ $labels.instance }} is stuck or failing"
+          description: >-
+            There are no GPU readings. The daemon's /healthz has the cause. Try nvidia-smi, and look
+            for Xid errors in the kernel's log.
+
+      # The second half is a GPU that the driver no longer counts.
+      - alert: PerfdGpuLost
+        expr: |
+          perfd_gpu_up == 0
+          or (
+            (last_over_time(perfd_gpu_up{uuid!=""}[1h]) unless on (uuid) perfd_gpu_up)
+            and ignoring (gpu, uuid) perfd_nvml_up == 1
+          )
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} is lost"
+          description: >-
+            It no longer answers the driver. Drain the node, and look for Xid errors in the kernel's
+            log.
+
+      # The flag comes and goes while a GPU sits at its limit.
+      - alert: PerfdGpuThermalThrottling
+        expr: |
+          max without (reason) (
+            avg_over_time(perfd_gpu_throttled{reason=~"sw_thermal|hw_thermal"}[5m])
+          ) > 0.3
+        for: 3m
+        labels:
+          severity: warning
+        annotations:
+          summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} is slowed by heat"
+          description: >-
+            Every rank of its run waits for it. Check its cooling, or move the run off this node.

@@ -1,0 +1,340 @@
+"""Each alert where it must fire and where it must not. `firing` names all that fire."""
+
+import re
+
+import pytest
+
+from perfd.devices.readings import Gpu, NodeStatus
+from tests.support.processes import ROOT
+from tests.support.rule_cases import ALERTS, Fleet
+
+CASES = []
+
+
+def case(*, fires=None, quiet=None):
+    def register(scenario):
+        CASES.append((scenario, fires, quiet))
+        return scenario
+
+    return register
+
+
+def running(fleet, layout="aabb", minutes=2, **options):
+    ranks = fleet.start(layout, **options)
+    fleet.wait(minutes, ranks)
+    fleet.firing()
+    return ranks
+
+
+def kill(ranks):
+    for rank in ranks:
+        rank.kill()
+
+
+def end(ranks, status="finished"):
+    for rank in ranks:
+        rank.end(status)
+
+
+def gpus(*gpus):
+    return NodeStatus(nvml_up=True, gpus=gpus)
+
+
+def gpu(index, up=True, **throttled):
+    return Gpu(index=index, uuid=f"GPU-{index}", up=up, throttled=throttled)
+
+
+@case(fires="PerfdRunStalled")
+def a_hang(fleet):
+    ranks = running(fleet)
+    fleet.wait(4)
+    fleet.firing("PerfdRunStalled")
+    fleet.says("PerfdRunStalled", "Run job has stopped stepping", run="job")
+    fleet.wait(1, ranks)
+    fleet.firing()
+
+
+@case(fires="PerfdRunStalled")
+def a_save_that_never_ends(fleet):
+    running(fleet)[0].recorder.begin_pause()
+    fleet.wait(14)
+    fleet.firing()
+    fleet.wait(4)
+    fleet.firing("PerfdRunStalled")
+
+
+@case(quiet="PerfdRunStalled")
+def a_long_save_on_rank_0_between_long_steps(fleet):
+    ranks = fleet.start("aabb")
+    fleet.wait(15, ranks, step_seconds=300)
+    ranks[0].recorder.begin_pause()
+    fleet.wait(14)
+    ranks[0].recorder.end_pause()
+    fleet.wait(15, ranks, step_seconds=300)
+    fleet.firing()
+
+
+@case(quiet="PerfdRunStalled")
+def hung_processes_that_a_later_attempt_left_behind(fleet):
+    running(fleet)
+    fleet.wait(1)
+    fleet.wait(5, fleet.start("ccdd"))
+    fleet.firing("PerfdDuplicateRun")
+
+
+@case(fires="PerfdRunDown")
+def a_kill_outlasts_the_series(fleet):
+    kill(running(fleet))
+    fleet.wait(3)
+    fleet.says("PerfdRunDown", "Run job has gone silent", run="job")
+    fleet.wait(57)
+    fleet.records("perfd_local_devices", None)
+    fleet.firing("PerfdRunDown")
+    fleet.wait(7)
+    fleet.firing()
+
+
+@case(fires="PerfdRunDown")
+def a_failure_outlasts_peers_that_exit_later(fleet):
+    ranks = running(fleet)
+    ranks[3].end("failed")
+    fleet.wait(1)
+    end(ranks[:3], "exited")
+    fleet.wait(20)
+    fleet.firing("PerfdRunDown")
+    fleet.says("PerfdRunDown", "Run job has failed", run="job")
+
+
+@case(fires="PerfdRunDown")
+def the_only_node_dies_with_its_daemon(fleet):
+    kill(running(fleet, "aa"))
+    fleet.nodes["a"].is_up = False
+    fleet.wait(20)
+    fleet.firing("PerfdRunDown", "PerfdDaemonDown")
+    fleet.says("PerfdRunDown", "Run job has gone silent", run="job")
+
+
+@case(fires="PerfdRunDown")
+def a_restart_clears_it_for_good_once_it_is_whole(fleet):
+    end(running(fleet), "failed")
+    fleet.wait(1.5)
+    again = fleet.start("cc", world=4)
+    fleet.wait(0.5)
+    fleet.firing("PerfdRunDown")
+    again += [fleet.node("d").rank(n, 4, interval=10, scope="rank") for n in (2, 3)]
+    fleet.wait(0.5, again)
+    fleet.firing()
+    end(again)  # while the abandoned nodes still say that the run has failed
+    for _ in range(10):
+        fleet.wait(1)
+        fleet.firing()
+
+
+@case(quiet="PerfdRunDown")
+def runs_that_end_well(fleet):
+    end(running(fleet, run="one"))
+    end(running(fleet, run="other"), "exited")
+    fleet.wait(20)
+
+
+@case(quiet="PerfdRunDown")
+def a_daemon_that_restarts(fleet):
+    ranks = running(fleet, "aa")
+    fleet.nodes["a"].is_up = False
+    fleet.wait(0.5, ranks)
+    fleet.nodes["a"].restart_daemon()
+    fleet.nodes["a"].is_up = True
+    fleet.wait(5, ranks)
+    fleet.firing()
+
+
+@case(fires="PerfdRanksMissing")
+def a_node_that_is_never_heard(fleet):
+    fleet.wait(6, fleet.start("aaa", world=4))
+    fleet.firing("PerfdRanksMissing")
+    fleet.says("PerfdRanksMissing", "Only 75% of run job is heard", run="job")
+
+
+@case(quiet="PerfdRanksMissing")
+def rank_0_saves_long_after_the_others_have_ended(fleet):
+    ranks = running(fleet)
+    ranks[0].recorder.begin_pause()
+    end(ranks[1:], "exited")
+    fleet.wait(14)
+    fleet.firing()
+
+
+@case(quiet="PerfdRanksMissing")
+def one_rank_speaks_for_the_job(fleet):
+    running(fleet, "a", 7, world=16, scope="job")
+
+
+@case(fires="PerfdDuplicateRun")
+def two_jobs_on_one_node(fleet):
+    first, second = running(fleet, "aa"), fleet.start("aa")
+    fleet.wait(3, first + second)
+    fleet.firing("PerfdDuplicateRun")
+    end(first + second)
+    fleet.wait(3)
+    fleet.firing()
+
+
+@case(fires="PerfdDuplicateRun")
+def two_jobs_of_different_sizes_on_different_nodes(fleet):
+    fleet.wait(3, running(fleet, "aabb") + fleet.start("c"))
+    fleet.firing("PerfdDuplicateRun")
+
+
+@case(quiet="PerfdDuplicateRun")
+def an_instant_restart_on_other_nodes(fleet):
+    kill(running(fleet))
+    running(fleet, "ccdd", 7)
+
+
+@case(fires="PerfdMfuDrop")
+def a_run_that_slows_down_and_keeps_saving(fleet):
+    ranks = running(fleet, minutes=30)
+    for _ in range(3):
+        fleet.wait(4, ranks, flops=2.8e14)
+        ranks[0].recorder.begin_pause()
+        fleet.wait(1)
+        ranks[0].recorder.end_pause()
+    fleet.firing("PerfdMfuDrop")
+    fleet.says("PerfdMfuDrop", "Run job is at 70% of its usual MFU", run="job")
+    fleet.wait(2, ranks)
+    fleet.firing()
+
+
+@case(quiet="PerfdMfuDrop")
+def a_long_save_a_hang_and_a_small_dip(fleet):
+    ranks = running(fleet, minutes=30)
+    ranks[0].recorder.begin_pause()
+    fleet.wait(14)
+    ranks[0].recorder.end_pause()
+    fleet.wait(15, ranks, flops=3.4e14)
+    fleet.wait(15)
+    fleet.firing("PerfdRunStalled")
+
+
+@case(fires="PerfdUnknownPeak")
+def an_unknown_device(fleet):
+    ranks = fleet.start("ab", device_name="Future X1")
+    fleet.wait(6, ranks)
+    fleet.firing("PerfdUnknownPeak")
+    end(ranks)
+    fleet.wait(1)
+    fleet.firing()
+
+
+@case(quiet="PerfdUnknownPeak")
+def an_unknown_device_with_its_peak_given(fleet):
+    running(fleet, "ab", 7, device_name="Future X1", peak_tflops=1000)
+
+
+@case(fires="PerfdImplausibleMfu")
+def more_flops_than_the_peak(fleet):
+    fleet.wait(6, fleet.start("ab"), flops=3.2e15)
+    fleet.firing("PerfdImplausibleMfu")
+
+
+@case(quiet="PerfdImplausibleMfu")
+def just_under_the_peak(fleet):
+    fleet.wait(7, fleet.start("ab"), flops=0.99e15)
+
+
+@case(fires="PerfdDaemonDown")
+def a_daemon_dies_under_a_healthy_run(fleet):
+    ranks = running(fleet)
+    fleet.nodes["b"].is_up = False
+    fleet.wait(3, ranks)
+    fleet.firing("PerfdDaemonDown")
+    fleet.says("PerfdDaemonDown", "perfd on b does not answer", job="perfd", instance="b")
+    fleet.wait(3, ranks)
+    fleet.firing("PerfdDaemonDown", "PerfdRanksMissing")
+
+
+@case(fires="PerfdDaemonDown")
+def a_daemon_under_a_job_of_another_name(fleet):
+    fleet.job = "pods"
+    node = fleet.node("a")
+    fleet.wait(1)
+    node.is_up = False
+    fleet.wait(3)
+    fleet.firing("PerfdDaemonDown")
+
+
+@case(quiet="PerfdDaemonDown")
+def another_exporter_that_is_down(fleet):
+    fleet.job = "pods"
+    fleet.node("a")
+    fleet.node("other").is_up = False
+    fleet.wait(5)
+
+
+@case(fires="PerfdNvmlStuck")
+def a_first_poll_that_never_ends(fleet):
+    fleet.node("a").status = NodeStatus(poll_age_seconds=100)
+    fleet.wait(3)
+    fleet.firing("PerfdNvmlStuck")
+
+
+@case(fires="PerfdNvmlStuck")
+def a_driver_that_stops_answering(fleet):
+    fleet.node("a").status = gpus(gpu(0))
+    fleet.wait(1)
+    fleet.node("a").status = NodeStatus()
+    fleet.wait(3)
+    fleet.firing("PerfdNvmlStuck")
+
+
+@case(quiet="PerfdNvmlStuck")
+def a_machine_without_a_driver_and_one_that_polls_rarely(fleet):
+    fleet.node("a")
+    fleet.node("b").status = NodeStatus(nvml_up=True, poll_age_seconds=100)
+    fleet.wait(5)
+
+
+@case(fires="PerfdGpuLost")
+def a_gpu_falls_off_the_bus_and_then_out_of_the_count(fleet):
+    for present in ([gpu(0), gpu(1, up=False)], [gpu(0)]):
+        fleet.node("a").status = gpus(*present)
+        fleet.wait(2)
+        fleet.firing("PerfdGpuLost")
+    labels = {"job": "perfd", "instance": "a", "gpu": "1", "uuid": "GPU-1"}
+    fleet.says("PerfdGpuLost", "GPU 1 on a is lost", **labels)
+
+
+@case(quiet="PerfdGpuLost")
+def gpus_that_vanish_with_their_daemon(fleet):
+    fleet.node("a").status = gpus(gpu(0), gpu(1))
+    fleet.wait(2)
+    fleet.node("a").is_up = False
+    fleet.wait(5)
+
+
+@case(fires="PerfdGpuThermalThrottling")
+def a_gpu_that_is_throttled_half_of_the_time(fleet):
+    for scrape in range(16):
+        fleet.node("a").status = gpus(gpu(0, sw_thermal=scrape % 2, hw_thermal=False))
+        fleet.wait(0.5)
+    fleet.firing("PerfdGpuThermalThrottling")
+
+
+@case(quiet="PerfdGpuThermalThrottling")
+def a_power_cap_and_a_moment_of_heat(fleet):
+    for scrape in range(20):
+        fleet.node("a").status = gpus(gpu(0, sw_thermal=scrape == 0, sw_power_cap=True))
+        fleet.wait(0.5)
+
+
+@pytest.mark.parametrize(("scenario", "fires", "quiet"), CASES, ids=[c[0].__name__ for c in CASES])
+def test_alert(scenario, fires, quiet, tmp_path):
+    with Fleet(tmp_path) as fleet:
+        scenario(fleet)
+        fleet.has_fired(fires or quiet, ever=fires is not None)
+
+
+def test_each_alert_has_both_kinds_of_case_and_an_entry_in_the_docs():
+    assert {fires for _, fires, _ in CASES} - {None} == set(ALERTS)
+    assert {quiet for _, _, quiet in CASES} - {None} == set(ALERTS)
+    assert re.findall(r"^### (Perfd\w+)", (ROOT / "docs/alerts.md").read_text(), re.M) == [*ALERTS]

@@ -1,0 +1,54 @@
+"""`perfd simulate --history`, and the alerts that its script sets off."""
+
+import os
+import time
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.processes import PERFD, run
+from tests.support.rule_cases import ALERTS, SCRAPE_SECONDS, RuleCase
+
+# By the minute of the script, as docs/simulate.md tells it.
+FIRING = {
+    1: [],
+    6: ["PerfdRunStalled"],
+    10: ["PerfdUnknownPeak"],
+    13: [],
+    20: ["PerfdGpuThermalThrottling", "PerfdImplausibleMfu", "PerfdGpuLost"],
+    29: ["PerfdGpuThermalThrottling", "PerfdMfuDrop", "PerfdDuplicateRun"],
+    40: ["PerfdDaemonDown", "PerfdRunStalled", "PerfdRanksMissing"],
+    42.5: ["PerfdDaemonDown", "PerfdRunDown"],
+    46: [],
+    57: ["PerfdRunDown", "PerfdNvmlStuck"],
+}
+
+
+def test_the_script_sets_off_every_alert_at_its_time(histories, tmp_path):
+    history, case = histories["per node"], RuleCase()
+    began_at = history.at(0)
+    for line in history.path.read_text().splitlines()[:-1]:
+        series, value, moment = line.rsplit(" ", 2)
+        scrape, between = divmod(int(moment) - began_at, SCRAPE_SECONDS)
+        if not between:
+            case.series[series][scrape] = float(value)
+    for minute, names in FIRING.items():
+        case.expect_firing(round(minute * 60 / SCRAPE_SECONDS), names)
+    case.verify(tmp_path)
+    assert {name for names in FIRING.values() for name in names} == set(ALERTS)
+
+
+def test_a_history_ends_now_and_is_marked_throughout(tmp_path):
+    before, path = time.time(), tmp_path / "history.om"
+    result = run([*PERFD, "simulate", "--history", path, "--hours", "0.05", "--nodes", "5"])
+    assert (result.returncode, os.listdir(tmp_path)) == (0, ["history.om"])
+    text = path.read_text()
+    moments = {int(line.split()[-1]) for line in text.splitlines()[:-1]}
+    assert len(moments) == 12
+    assert before - 16 <= max(moments) <= time.time()
+
+    samples = [s for family in text_string_to_metric_families(text) for s in family.samples]
+    assert {s.labels["instance"] for s in samples} == {f"simulated-node-{n}" for n in range(1, 6)}
+    for label in ("run", "host", "name", "driver"):
+        values = {s.labels[label] for s in samples if label in s.labels}
+        assert {"simulated" in value for value in values} == {True}
+    assert {s.value for s in samples if s.name == "perfd_run_simulated"} == {1}

@@ -1,0 +1,28 @@
+"""An hour of `perfd simulate --history`, with a daemon on each node and with a central one."""
+
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.support.processes import PERFD
+
+
+@dataclass(frozen=True)
+class History:
+    path: Path
+
+    def at(self, minute):
+        """The Unix time of a minute of the script."""
+        with self.path.open() as file:
+            return int(file.readline().split()[-1]) + round(60 * minute)
+
+
+def write_histories(folder):
+    layouts = {"per node": [], "central": ["--central"]}
+    histories = {name: History(folder / f"{name}.om") for name in layouts}
+    writers = [
+        subprocess.Popen([*PERFD, "simulate", "--hours=1", f"--history={h.path}", *layouts[name]])
+        for name, h in histories.items()
+    ]
+    assert [writer.wait() for writer in writers] == [0, 0]
+    return histories

@@ -1,0 +1,151 @@
+"""Cases for `promtool test rules`, whose input is what real daemons export on an injected clock."""
+
+import json
+from collections import defaultdict
+
+import yaml
+
+from perfd.devices.readings import NodeStatus
+from tests.support.processes import ROOT, require, run
+from tests.support.simulation import Simulation
+
+RULES = ROOT / "grafana/rules/perfd.yaml"
+ALERTS = {
+    rule["alert"]: rule
+    for group in yaml.safe_load(RULES.read_text())["groups"]
+    for rule in group["rules"]
+    if "alert" in rule
+}
+SCRAPE_SECONDS = 30
+_TICK_SECONDS = 10
+
+
+def selector(name, labels):
+    return name + "{" + ",".join(f"{k}={json.dumps(v)}" for k, v in sorted(labels.items())) + "}"
+
+
+class RuleCase:
+    """Collects series and expectations, by the number of the scrape."""
+
+    def __init__(self):
+        self.series = defaultdict(dict)
+        self._expressions, self._alerts = [], []
+
+    def expect_query(self, scrape, expression, samples):
+        expected = [{"labels": selector("", labels), "value": value} for labels, value in samples]
+        when = f"{scrape * SCRAPE_SECONDS}s"
+        self._expressions.append({"expr": expression, "eval_time": when, "exp_samples": expected})
+
+    def expect_firing(self, scrape, names):
+        """These alerts fire, once each, and no other does."""
+        firing = 'count by (alertname) (ALERTS{alertstate="firing"})'
+        self.expect_query(scrape, firing, [({"alertname": name}, 1) for name in names])
+
+    def expect_summary(self, scrape, name, labels, summary):
+        rule = ALERTS[name]
+        alert = {
+            "exp_labels": {**rule["labels"], **labels},
+            "exp_annotations": {**rule["annotations"], "summary": summary},
+        }
+        when = f"{scrape * SCRAPE_SECONDS}s"
+        self._alerts.append({"alertname": name, "eval_time": when, "exp_alerts": [alert]})
+
+    def verify(self, folder):
+        require("promtool")
+
+        def values(points):
+            return " ".join(
+                repr(points[n]) if n in points else "stale" if n - 1 in points else "_"
+                for n in range(max(points) + 2)
+            )
+
+        assert self._expressions or self._alerts
+        case = {
+            "interval": f"{SCRAPE_SECONDS}s",
+            "input_series": [{"series": s, "values": values(p)} for s, p in self.series.items()],
+            "promql_expr_test": self._expressions,
+            "alert_rule_test": self._alerts,
+        }
+        document = {"rule_files": [str(RULES)], "evaluation_interval": case["interval"]}
+        path = folder / "case.yaml"
+        path.write_text(json.dumps({**document, "tests": [case]}))
+        result = run(["promtool", "test", "rules", path])
+        assert result.returncode == 0, result.stdout + result.stderr
+
+
+class Node(Simulation):
+    def __init__(self, now):
+        super().__init__()
+        self.now = now
+        self.restart_daemon()
+        self.is_up = True
+        self.status = NodeStatus()
+
+
+class Fleet:
+    """Daemons that Prometheus scrapes. On leaving its `with` block, promtool checks it."""
+
+    def __init__(self, folder):
+        self.nodes = {}
+        self.job = "perfd"
+        self._folder = folder
+        self._case = RuleCase()
+        self._seconds = 0
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, error, *_):
+        if error is None:
+            self._case.verify(self._folder)
+
+    def node(self, name):
+        if name not in self.nodes:
+            self.nodes[name] = Node(1000.0 + self._seconds)
+        return self.nodes[name]
+
+    def start(self, layout, world=None, **options):
+        """One rank for each letter of `layout`, on the node of that name."""
+        options = {"interval": _TICK_SECONDS, "scope": "rank", **options}
+        world = world or len(layout)
+        return [self.node(name).rank(n, world, **options) for n, name in enumerate(layout)]
+
+    def wait(self, minutes, stepping=(), *, tokens=1000, flops=4e14, step_seconds=_TICK_SECONDS):
+        """`tokens` and `flops` are a second's, of every rank or of each. 4e14 is an MFU of 0.4."""
+        tokens, flops = (x if isinstance(x, list) else [x] * len(stepping) for x in (tokens, flops))
+        for elapsed in range(_TICK_SECONDS, round(minutes * 60) + 1, _TICK_SECONDS):
+            self._seconds += _TICK_SECONDS
+            for node in self.nodes.values():
+                node.wait(_TICK_SECONDS)
+            if elapsed % step_seconds == 0:
+                for rank, *rates in zip(stepping, tokens, flops, strict=True):
+                    rank.report(rank.step + 1, *(rate * step_seconds for rate in rates))
+            if self._seconds % SCRAPE_SECONDS == 0:
+                self._scrape()
+
+    def _scrape(self):
+        for name, node in self.nodes.items():
+            target = {"job": self.job, "instance": name}
+            samples = node.scrape(node.status).samples if node.is_up else []
+            points = [(selector(s.name, {**s.labels, **target}), s.value) for s in samples]
+            for series, value in [(selector("up", target), int(node.is_up)), *points]:
+                self._case.series[series][self._now] = value
+
+    @property
+    def _now(self):
+        return self._seconds // SCRAPE_SECONDS
+
+    def firing(self, *names):
+        self._case.expect_firing(self._now, names)
+
+    def has_fired(self, name, *, ever):
+        past = f'count_over_time(ALERTS{{alertname="{name}",alertstate="firing"}}[1d])'
+        self._case.expect_query(self._now, f"group({past})", [({}, 1)] if ever else [])
+
+    def says(self, name, summary, **labels):
+        self._case.expect_summary(self._now, name, labels, summary)
+
+    def records(self, name, value):
+        """To six decimals, for the run `job`. None is absent."""
+        samples = [] if value is None else [({"run": "job"}, round(value * 1e6))]
+        self._case.expect_query(self._now, f"round({name} * 1e6)", samples)

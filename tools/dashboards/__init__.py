@@ -1,0 +1,1 @@
+"""Generates grafana/dashboards/ with Grafana's foundation SDK: `make dashboards`."""

@@ -1,0 +1,176 @@
+"""What is this node's hardware doing, and for whom?"""
+
+from grafana_foundation_sdk.builders.dashboard import Dashboard
+
+from tools.dashboards import panels
+from tools.dashboards.panels import Line, chart, number, timeline
+from tools.dashboards.promql import exactly
+from tools.dashboards.tables import Column, table
+
+_NODE = exactly("instance")
+_GPUS = f'{_NODE}, gpu=~"$gpu"'
+_CONDITIONS = {
+    1: ("lost", "red"),
+    2: ("slowed by heat", "orange"),
+    3: ("hardware slowdown", "purple"),
+    4: ("at its power cap", "blue"),
+    5: ("fine", "green"),
+}
+_REASONS = {2: "sw_thermal|hw_thermal", 3: "hw_slowdown|hw_power_brake", 4: "sw_power_cap"}
+
+# Joined by UUID, so that the ranks may report to another daemon than this node's.
+_USERS = f"""
+    group by (run, rank, uuid) (
+        perfd_rank_info{{uuid!=""}} and on (run, instance) perfd_local_devices > 0)
+    * on (uuid) group_left (gpu, name) topk by (uuid) (1, perfd_gpu_info{{{_GPUS}}})"""
+
+
+def _each(name: str) -> str:
+    return f"max by (gpu) (perfd_gpu_{name}{{{_GPUS}}})"
+
+
+def _condition(window: str = "") -> str:
+    """A key of _CONDITIONS for each GPU: now, or the worst in a window."""
+
+    def series(function: str, selector: str) -> str:
+        return f"({function}({selector}[{window}]) or {selector})" if window else selector
+
+    up = series("min_over_time", f"perfd_gpu_up{{{_GPUS}}}")
+    throttled = (
+        f"{code} * " + series("max_over_time", f'perfd_gpu_throttled{{{_GPUS}, reason=~"{why}"}}')
+        for code, why in _REASONS.items()
+    )
+    return f"min by (gpu) ((1 + 4 * {up} or {' or '.join(throttled)}) > 0)"
+
+
+def _headlines() -> list[object]:
+    seen = f"last_over_time(perfd_build_info{{{_NODE}}}[$__range])"
+    return [
+        number(
+            "Daemon",
+            "Whether Prometheus's latest scrape of this daemon worked.",
+            f"min(up{{{_NODE}}} and on (job) {seen}) or 2 * group({seen})",
+            words={0: ("down", "red"), 1: ("up", "green"), 2: ("gone", "text")},
+        ),
+        number(
+            "NVML",
+            "Whether the driver gives current readings. The daemon's /healthz says why not.",
+            f"min(perfd_nvml_up{{{_NODE}}})",
+            words={0: ("no readings", "orange"), 1: ("up", "green")},
+        ),
+        number("GPUs that answer", "Of those selected.", f"sum({_each('up')})"),
+        number(
+            "Utilization",
+            "The mean share of time with any kernel running, a waiting one too.",
+            f"avg({_each('utilization_ratio')})",
+            "percentunit",
+            decimals=0,
+        ),
+        number(
+            "Memory used",
+            "Of the GPUs' memory together.",
+            f"sum({_each('memory_used_bytes')}) / sum({_each('memory_total_bytes')})",
+            "percentunit",
+            decimals=0,
+        ),
+        number("Power", "The GPUs' draw.", f"sum({_each('power_watts')})", "watt", decimals=1),
+        number("Hottest GPU", "Its die.", f"max({_each('temperature_celsius')})", "celsius"),
+        panels.source(
+            f"""group(last_over_time(perfd_gpu_info{{{_NODE}, driver="simulated"}}[$__range]))
+            or max(max_over_time(perfd_run_simulated{{{_NODE}}}[$__range])) or 0 * group({seen})"""
+        ),
+    ]
+
+
+def _gpu_table() -> object:
+    return table(
+        "GPUs",
+        "Each GPU now, with a row for each rank that names it as its first GPU. Work that does not "
+        "report to perfd shows in the readings alone.",
+        Column("GPU", label="gpu", unit="none", width=60),
+        Column("Model", label="name", width=290),
+        Column("Run", label="run", opens="run", width=260),
+        Column("Rank", label="rank", width=60),
+        Column("Condition", query=_condition(), words=_CONDITIONS, width=150),
+        Column(
+            "Utilization",
+            query=_each("utilization_ratio"),
+            unit="percentunit",
+            decimals=0,
+            colours=((None, "blue"),),
+            is_bar=True,
+            width=180,
+        ),
+        Column("Memory", query=_each("memory_used_bytes"), unit="bytes", decimals=1),
+        Column("Power", query=_each("power_watts"), unit="watt", decimals=0),
+        Column("Temperature", query=_each("temperature_celsius"), unit="celsius"),
+        Column("SM clock", query=_each("sm_clock_hertz"), unit="hertz", decimals=2),
+        rows=f"""group by (gpu, name, run, rank) ({_USERS})
+        or on (gpu) group by (gpu, name) (perfd_gpu_info{{{_GPUS}}})""",
+        sort_by="GPU",
+        height=10,
+    )
+
+
+def _history() -> list[object]:
+    def readings(title: str, description: str, name: str, unit: str, limit: str = "") -> object:
+        lines = [Line(_each(name), "GPU {{gpu}}")]
+        if limit:
+            lines.append(Line(f"max({_each(limit)})", "limit", "text", is_limit=True))
+        return chart(title, description, unit, *lines, width=8)
+
+    return [
+        chart(
+            "GPUs by run",
+            "Who had this node's GPUs. Click a run to open it.",
+            "none",
+            Line(f"count by (run) (group by (run, gpu) ({_USERS}))", "{{run}}"),
+            stacked=True,
+        )
+        .decimals(0)
+        .data_links([panels.link("run", "__field.labels.run")]),
+        timeline(
+            "Condition",
+            "The worst in each step of the time axis. A gap is a time without readings.",
+            Line(_condition("$__interval"), "GPU {{gpu}}"),
+            _CONDITIONS,
+            width=12,
+            height=8,
+        ),
+        readings(
+            "Utilization by GPU",
+            "The share of time with any kernel running. A hung collective reads 100%.",
+            "utilization_ratio",
+            "percentunit",
+        ),
+        readings(
+            "Power by GPU",
+            "High utilization at low power means waiting.",
+            "power_watts",
+            "watt",
+            "power_limit_watts",
+        ),
+        readings("Memory by GPU", "In use.", "memory_used_bytes", "bytes", "memory_total_bytes"),
+        readings("Temperature by GPU", "Of the die.", "temperature_celsius", "celsius"),
+        readings("SM clock by GPU", "It falls when idle or throttled.", "sm_clock_hertz", "hertz"),
+        chart(
+            "Snapshots received",
+            "By result. Denied ones lack the token, or come from outside --allow-from.",
+            "reqps",
+            Line(
+                f"sum by (result) (rate(perfd_snapshots_total{{{_NODE}}}[$__rate_interval]))",
+                "{{result}}",
+            ),
+            width=8,
+        ),
+    ]
+
+
+def build() -> Dashboard:
+    gpu = panels.variable("gpu", "GPU", f"label_values(perfd_gpu_up{{{_NODE}}}, gpu)")
+    variables = [
+        panels.variable("instance", "Node", "label_values(perfd_build_info, instance)"),
+        gpu.multi(True).include_all(True).all_value(".*").current(panels.ALL),
+    ]
+    parts = [*_headlines(), _gpu_table(), *_history()]
+    return panels.page("node", "Node and GPU", __doc__, variables, parts)

@@ -1,0 +1,75 @@
+"""The rules' expressions written out in full, so that the dashboards work without the rules."""
+
+import re
+from pathlib import Path
+
+import yaml
+
+_RULES_FILE = Path(__file__).parents[2] / "grafana/rules/perfd.yaml"
+_RULES: dict[str, str] = {
+    rule.get("record") or rule["alert"]: rule["expr"]
+    for group in yaml.safe_load(_RULES_FILE.read_text())["groups"]
+    for rule in group["rules"]
+}
+_RECORDED = re.compile(r"\b\w+:perfd_\w+:\w+")
+_RUN_SERIES = re.compile(r"\b(perfd_(?:run|local|rank)_\w+)(?:\{([^}]*)\})?")
+
+
+def inline(expression: str) -> str:
+    """Replace each recorded series by its rule, on one line."""
+    expression = _RECORDED.sub(lambda name: f"({inline(_RULES[name[0]])})", expression)
+    return " ".join(expression.split()).replace("( ", "(").replace(" )", ")")
+
+
+def rule(name: str) -> str:
+    return f"({inline(_RULES[name])})"
+
+
+def over_time(expression: str, function: str, window: str) -> str:
+    """Take each of a run's series over a window, so that a wide range skips nothing."""
+    return _RUN_SERIES.sub(lambda series: f"{function}({series[0]}[{window}])", inline(expression))
+
+
+def exactly(label: str) -> str:
+    """Match a label against the variable of its name.
+
+    Grafana does not escape quotes in a value by default. A raw string needs no escapes.
+    """
+    return f"{label}=`${{{label}:raw}}`"
+
+
+def of_one_run(expression: str) -> str:
+    def narrow(series: re.Match[str]) -> str:
+        return f"{series[1]}{{{', '.join(filter(None, (exactly('run'), series[2])))}}}"
+
+    return _RUN_SERIES.sub(narrow, inline(expression))
+
+
+def labelled(expression: str, label: str, value: str) -> str:
+    return f'label_replace({expression}, "{label}", "{value}", "", "")'
+
+
+def counter_mfu(window: str, by: str = "run") -> str:
+    return f"""
+        sum by ({by}) (increase(perfd_local_model_flops_total[{window}]))
+        / (sum by ({by}) (increase(perfd_local_capacity_flops_total[{window}])) > 0)"""
+
+
+# The counters are right at any zoom. The gauge fills a window that holds no step.
+MFU_OVER_TIME = f"({counter_mfu('$__rate_interval')} or run:perfd_mfu:ratio)"
+
+SEEN_IN_RANGE = "group by (run) (last_over_time(perfd_local_devices[$__range]))"
+STATE_OR_GONE = f"""
+    run:perfd_state:code
+    or 9 * group by (run) (
+        last_over_time(perfd_run_state{{state=~"exited|finished"}}[$__range]) == 1)
+    or 10 * {SEEN_IN_RANGE}"""
+STOPPED = "<= 4 != 3"  # of a state's code: failed, silent or stalled
+# Trouble fills the whole step of the time axis that it fell in. A save or a start does not.
+STATE_OVER_TIME = f"""(
+    min by (run) (
+        {over_time("instance_run:perfd_state:code", "max_over_time", "$__interval")}
+        unless instance_run:perfd_abandoned:info
+    ) {STOPPED}
+    or run:perfd_state:code)"""
+ANY_SIMULATED = "max(max_over_time(perfd_run_simulated[$__range]))"

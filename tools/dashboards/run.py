@@ -1,0 +1,285 @@
+"""Is this run healthy?"""
+
+from grafana_foundation_sdk.builders.common import ScaleDistributionConfig
+from grafana_foundation_sdk.builders.dashboard import Dashboard
+from grafana_foundation_sdk.models.common import ScaleDistribution
+
+from tools.dashboards import panels, promql
+from tools.dashboards.panels import Line, chart, number, timeline
+from tools.dashboards.promql import labelled
+from tools.dashboards.promql import of_one_run as mine
+from tools.dashboards.tables import Column, table
+
+_CURRENT = "unless on (run, instance) instance_run:perfd_abandoned:info"
+_RANKS = f"group by (rank, host, uuid) (perfd_rank_info {_CURRENT})"
+# Ranks are joined to GPUs by UUID, whichever daemons export the two.
+_GPUS = """
+    group by (rank, uuid) (
+        perfd_rank_info{uuid!=""} and on (run, instance) perfd_local_devices > 0)"""
+_SHOWN_RANKS = 8
+
+
+def _by_rank(reading: str, gpus: str = _GPUS) -> str:
+    return f"max by (rank) ({gpus} * on (uuid) group_left () max by (uuid) ({reading}))"
+
+
+def _smoothed(query: str) -> str:
+    return promql.over_time(query, "avg_over_time", "$__rate_interval")
+
+
+def _headlines() -> list[object]:
+    def ratio(title: str, description: str, query: str, colours: panels.Colours) -> object:
+        return number(title, description, mine(query), "percentunit", decimals=1, colours=colours)
+
+    return [
+        number(
+            "State",
+            f"The worst of its ranks' states. {panels.GONE}",
+            mine(promql.STATE_OR_GONE),
+            words=panels.STATES,
+        ),
+        ratio(
+            "MFU now",
+            "Model FLOPs over the peak, in the live window. If absent, see State and Findings.",
+            "run:perfd_mfu:ratio",
+            panels.MFU_COLOURS,
+        ),
+        ratio(
+            "MFU in range",
+            "Over the whole time range, with saves and hangs, and without start-up.",
+            promql.counter_mfu("$__range"),
+            panels.MFU_COLOURS,
+        ),
+        ratio(
+            "GPU utilization",
+            "The mean share of time with any kernel running, a waiting one too.",
+            f"avg({_by_rank('perfd_gpu_utilization_ratio')})",
+            panels.PLAIN,
+        ),
+        number(
+            "Tokens/s",
+            "Without padding, for the whole run, in the live window.",
+            mine("run:perfd_tokens:per_second"),
+            "sishort",
+            decimals=1,
+        ),
+        number(
+            "Step time",
+            "In the live window. It is absent during a stall.",
+            mine("max(perfd_run_step_seconds)"),
+            "s",
+            decimals=2,
+        ),
+        number(
+            "Coverage",
+            "The share of the run's devices that are heard. Below 100%, throughput is scaled up "
+            "from them. Above it, two jobs share the name.",
+            mine("run:perfd_coverage:ratio"),
+            "percentunit",
+            decimals=0,
+            colours=((None, "orange"), (1, "text"), (1.000001, "red")),
+        ),
+        panels.source(mine(promql.ANY_SIMULATED)),
+    ]
+
+
+def _history() -> list[object]:
+    utilization = _by_rank("avg_over_time(perfd_gpu_utilization_ratio[$__rate_interval])")
+    return [
+        timeline(
+            "State over time",
+            "Brief trouble is drawn one step of the time axis wide, so that a wide range shows it.",
+            Line(mine(promql.STATE_OVER_TIME), "state"),
+            panels.STATES,
+            height=4,
+        ),
+        chart(
+            "MFU and GPU utilization",
+            "Utilization counts waiting kernels, so it stays at 100% in a hang while MFU falls to "
+            "0. HFU adds the padding and recomputation that were reported.",
+            "percentunit",
+            Line(mine(f"avg({utilization})"), "GPU utilization", "blue"),
+            Line(
+                mine(
+                    """sum(
+                        increase(perfd_local_model_flops_total[$__rate_interval])
+                        + increase(perfd_local_padding_flops_total[$__rate_interval])
+                        + increase(perfd_local_recompute_flops_total[$__rate_interval])
+                    ) / (sum(increase(perfd_local_capacity_flops_total[$__rate_interval])) > 0)"""
+                ),
+                "HFU",
+                "yellow",
+                is_limit=True,
+            ),
+            Line(mine(promql.MFU_OVER_TIME), "MFU", "green"),
+        ),
+        chart(
+            "Tokens per second",
+            "Without padding, for the whole run.",
+            "sishort",
+            Line(mine(_smoothed("run:perfd_tokens:per_second")), "tokens/s", "green"),
+            width=6,
+        ),
+        chart(
+            "Step time over time",
+            "The axis is logarithmic, since a step that holds a save or a hang is far longer.",
+            "s",
+            Line(mine(_smoothed("max(perfd_run_step_seconds)")), "step time", "green"),
+            width=6,
+            from_zero=False,
+        ).scale_distribution(ScaleDistributionConfig().type(ScaleDistribution.LOG).log(2)),
+    ]
+
+
+def _basis() -> list[object]:
+    device_peak = """
+        max by (device, precision, peak_source) (
+            perfd_run_info{peak_source!="unknown"}
+            * ignoring (device, precision, peak_source, attention) group_left ()
+            (perfd_local_peak_flops_per_second / (perfd_local_devices > 0)))"""
+    unrated = """
+        group by (device, precision, peak_source) (
+            last_over_time(perfd_run_info{peak_source="unknown", device!="unknown"}[$__range]))"""
+    rated = f"({device_peak} or max_over_time({device_peak}[$__range:$__interval]))"
+    trained = "max(last_over_time(perfd_run_trained_tokens[$__range]))"
+    is_exact = "max(last_over_time(perfd_run_trained_estimated[$__range])) == 0"
+    findings = "group by (kind) (last_over_time(perfd_run_finding[$__range]))"
+    return [
+        table(
+            "Rated against",
+            "The dense peak behind the MFU, and where it comes from. A row for each that was used "
+            "in the range.",
+            Column("Device", label="device", width=230),
+            Column("Precision", label="precision"),
+            Column("Source", label="peak_source"),
+            Column("Peak per GPU", query=mine(rated), unit="flops", decimals=1, width=140),
+            rows=mine(f"{rated} or {unrated}"),
+            sort_by="Device",
+            width=11,
+            height=4,
+        ),
+        table(
+            "Findings",
+            "Why a number is absent or in doubt. A daemon's /api/v1/runs has the fix.",
+            Column("Finding", label="kind", words=panels.FINDINGS),
+            Column(
+                "When",
+                query=mine(
+                    f"""2 * group by (kind) (perfd_run_finding) or {findings}
+                    or on () {labelled(f"0 * group({promql.SEEN_IN_RANGE})", "kind", "none")}"""
+                ),
+                words={0: ("in the range", "text"), 1: ("earlier", "text"), 2: ("now", "red")},
+                width=110,
+            ),
+            sort_by="When",
+            descending=True,
+            width=7,
+            height=4,
+        ),
+        number(
+            "Tokens trained",
+            "As last heard. An estimate if no one daemon heard every rank, or after a restart.",
+            mine(
+                f"""{labelled(f"{trained} and {is_exact}", "total", "exact")}
+                or on () {labelled(trained, "total", "estimated")}"""
+            ),
+            "sishort",
+            decimals=1,
+            legend="{{total}}",
+            height=4,
+        ),
+        number(
+            "Time left",
+            "Until total_steps, at the live step time. It needs init(total_steps=...).",
+            mine("max(perfd_run_eta_seconds)"),
+            "s",
+            decimals=1,
+            height=4,
+        ),
+    ]
+
+
+def _ranks() -> list[object]:
+    located = f"""
+        group by (rank, host, instance, gpu) (
+            {_RANKS} * on (uuid) group_left (instance, gpu)
+            topk by (uuid) (1, perfd_gpu_up{{uuid!=""}}))"""
+    work = f"""
+        (sum by (rank) (rate(perfd_rank_model_flops_total[$__rate_interval]) {_CURRENT})
+            and on (rank) {_RANKS})"""
+
+    def reading(title: str, name: str, unit: str, decimals: int = 0) -> Column:
+        return Column(
+            title, query=mine(_by_rank(f"perfd_gpu_{name}")), unit=unit, decimals=decimals
+        )
+
+    def outliers(title: str, description: str, name: str, unit: str, pick: str) -> object:
+        """A line for each of many ranks would show nothing. `@ end()` picks once for the range."""
+        picked = f"""
+            {pick}({_SHOWN_RANKS},
+                avg by (uuid) (avg_over_time(perfd_gpu_{name}[$__range] @ end()))
+                and on (uuid) last_over_time(perfd_rank_info{{uuid!=""}}[$__range] @ end()))"""
+        query = _by_rank(f"perfd_gpu_{name}", f"({_GPUS} and on (uuid) {picked})")
+        line = Line(mine(query), "rank {{rank}}")
+        return chart(title, description, unit, line, width=8, from_zero=False)
+
+    return [
+        table(
+            "Ranks",
+            "The ranks that are heard now, with their first GPU. In a hang, look for one that is a "
+            "step behind. Work is the rank's recent FLOPs over the mean of all ranks.",
+            Column("Rank", label="rank", unit="none", width=70),
+            Column("Host", label="host"),
+            Column("Node", label="instance", opens="node"),
+            Column("GPU", label="gpu", width=60),
+            Column("Step", query=mine(f"max by (rank) (perfd_rank_step {_CURRENT})"), width=90),
+            Column(
+                "Last report",
+                query=mine(f"max by (rank) (perfd_rank_last_step_age_seconds {_CURRENT})"),
+                unit="s",
+                decimals=1,
+                width=110,
+            ),
+            Column(
+                "Work",
+                query=mine(f"{work} / scalar(avg({work}) > 0) >= 0"),
+                unit="percentunit",
+                decimals=0,
+                width=80,
+            ),
+            reading("Utilization", "utilization_ratio", "percentunit"),
+            reading("Power", "power_watts", "watt"),
+            reading("Temperature", "temperature_celsius", "celsius"),
+            reading("SM clock", "sm_clock_hertz", "hertz", 2),
+            rows=mine(f"{located} or on (rank, host) group by (rank, host) ({_RANKS})"),
+            sort_by="Rank",
+            height=10,
+        ),
+        outliers(
+            "SM clock of the slowest GPUs",
+            f"The {_SHOWN_RANKS} with the lowest mean clock in the range. All ranks wait for them.",
+            "sm_clock_hertz",
+            "hertz",
+            "bottomk",
+        ),
+        outliers(
+            "Temperature of the hottest GPUs",
+            f"The {_SHOWN_RANKS} with the highest mean temperature in the range.",
+            "temperature_celsius",
+            "celsius",
+            "topk",
+        ),
+        chart(
+            "Coverage over time",
+            "The share of the run's devices that are heard.",
+            "percentunit",
+            Line(mine("run:perfd_coverage:ratio"), "coverage", "green"),
+            width=8,
+        ),
+    ]
+
+
+def build() -> Dashboard:
+    run = panels.variable("run", "Run", "label_values(perfd_local_devices, run)")
+    parts = [*_headlines(), *_history(), *_basis(), *_ranks()]
+    return panels.page("run", "Run", __doc__, [run], parts)
