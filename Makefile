@@ -5,18 +5,23 @@ TORCH ?= torch
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-gpu lint docs clean
+WEB := tests/grafana/web
+
+.PHONY: demo test test-gpu test-image lint docs dashboards preview clean
 
 demo: $(VENV)/installed
 	@ranks=$$($(BIN)/python -c 'import torch; print(torch.cuda.device_count() or 2)'); set -x; \
 	OMP_NUM_THREADS=1 perfd run -- torchrun --standalone --nproc-per-node $$ranks examples/train_gpt.py
 
-test: $(VENV)/installed
+test: $(VENV)/installed $(if $(shell command -v npm),$(WEB)/node_modules/.package-lock.json)
 	@sh tests/support/get-prometheus.sh $(BIN)
-	$(BIN)/pytest --ignore tests/gpu
+	$(BIN)/pytest --ignore tests/gpu --ignore tests/image
 
 test-gpu: $(VENV)/installed
 	$(BIN)/pytest tests/gpu
+
+test-image: $(VENV)/installed
+	$(BIN)/pytest tests/image
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -29,8 +34,20 @@ docs: $(VENV)/installed
 	$(BIN)/python -m perfd.metrics.reference > docs/metrics.md
 	$(BIN)/python -m tests.metrics.golden > tests/metrics/golden.prom
 
+dashboards: $(VENV)/installed
+	$(BIN)/python -m tools.dashboards grafana/dashboards
+
+preview: dashboards
+	@sh tests/support/get-prometheus.sh $(BIN)
+	cd $(WEB) && npm install --no-audit --no-fund
+	$(BIN)/python -m tests.grafana.preview build/preview
+
 clean:
-	rm -rf $(VENV) build dist perfd.egg-info
+	rm -rf $(VENV) $(WEB)/node_modules build dist perfd.egg-info
+
+$(WEB)/node_modules/.package-lock.json: $(WEB)/package-lock.json
+	cd $(WEB) && npm ci --omit=dev --ignore-scripts --no-audit --no-fund
+	touch $@
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -14,6 +14,8 @@ _NOT_IN_THE_SCHEMA = {"auto", "auto_count", "auto_min", "footer"}
 
 
 def _tidy(fields: dict[str, Any]) -> dict[str, Any]:
+    if fields.get("placement") == "inControlsMenu":  # its default for links, which hides them
+        del fields["placement"]
     return {key: value for key, value in fields.items() if key not in _NOT_IN_THE_SCHEMA}
 
 

@@ -4,10 +4,9 @@ from grafana_foundation_sdk.builders.dashboard import Dashboard
 
 from tools.dashboards import panels
 from tools.dashboards.panels import Line, chart, number, timeline
-from tools.dashboards.promql import exactly
 from tools.dashboards.tables import Column, table
 
-_NODE = exactly("instance")
+_NODE = 'instance="$instance"'
 _GPUS = f'{_NODE}, gpu=~"$gpu"'
 _CONDITIONS = {
     1: ("lost", "red"),

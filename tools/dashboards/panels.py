@@ -208,7 +208,6 @@ def variable(name: str, label: str, query: str) -> dashboard.QueryVariable:
         .label(label)
         .datasource(DATASOURCE)
         .query(query)
-        .definition(query)
         .refresh(d.VariableRefresh.ON_TIME_RANGE_CHANGED)
         .sort(d.VariableSort.NATURAL_ASC)
     )

@@ -13,6 +13,8 @@ _RULES: dict[str, str] = {
 }
 _RECORDED = re.compile(r"\b\w+:perfd_\w+:\w+")
 _RUN_SERIES = re.compile(r"\b(perfd_(?:run|local|rank)_\w+)(?:\{([^}]*)\})?")
+# By default Grafana does not escape the quotes that a run's name may hold. A raw string needs none.
+_THE_RUN = "run=`${run:raw}`"
 
 
 def inline(expression: str) -> str:
@@ -30,17 +32,9 @@ def over_time(expression: str, function: str, window: str) -> str:
     return _RUN_SERIES.sub(lambda series: f"{function}({series[0]}[{window}])", inline(expression))
 
 
-def exactly(label: str) -> str:
-    """Match a label against the variable of its name.
-
-    Grafana does not escape quotes in a value by default. A raw string needs no escapes.
-    """
-    return f"{label}=`${{{label}:raw}}`"
-
-
 def of_one_run(expression: str) -> str:
     def narrow(series: re.Match[str]) -> str:
-        return f"{series[1]}{{{', '.join(filter(None, (exactly('run'), series[2])))}}}"
+        return f"{series[1]}{{{', '.join(filter(None, (_THE_RUN, series[2])))}}}"
 
     return _RUN_SERIES.sub(narrow, inline(expression))
 

@@ -1,0 +1,26 @@
+# The daemon alone. NVIDIA's container toolkit mounts the driver's library when it starts.
+ARG BASE=python:3.12-slim
+
+FROM ${BASE} AS build
+WORKDIR /source
+COPY pyproject.toml README.md ./
+COPY grafana grafana
+COPY perfd perfd
+RUN python -m venv --without-pip /opt/perfd \
+    && pip --python /opt/perfd/bin/python install --no-cache-dir .
+COPY deploy/docker/ /opt/perfd/bin/
+RUN chmod -R a+rX /opt/perfd
+
+FROM ${BASE}
+COPY --from=build /opt/perfd /opt/perfd
+ENV PATH=/opt/perfd/bin:$PATH \
+    PERFD_LISTEN=0.0.0.0:9473 \
+    NVIDIA_VISIBLE_DEVICES=all \
+    NVIDIA_DRIVER_CAPABILITIES=utility
+# A number, so that Kubernetes can verify runAsNonRoot.
+USER 65534:65534
+EXPOSE 9473
+HEALTHCHECK --interval=30s --timeout=10s --start-period=10s \
+    CMD ["python", "/opt/perfd/bin/healthcheck.py"]
+ENTRYPOINT ["sh", "/opt/perfd/bin/entrypoint.sh"]
+CMD ["serve"]

@@ -1,0 +1,94 @@
+# perfd, Prometheus and Grafana on one machine. Grafana is then at http://localhost:3000.
+#
+#   docker compose up                       on a Linux machine with NVIDIA GPUs
+#   docker compose --profile simulate up    on any machine, with an invented cluster
+name: perfd
+
+x-perfd: &perfd
+  build:
+    context: ..
+  read_only: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+x-prometheus: &prometheus
+  image: ${PROMETHEUS_IMAGE:-prom/prometheus:v3.5.0}
+  ports: ["127.0.0.1:${PROMETHEUS_PORT:-9090}:9090"]
+
+services:
+  perfd:
+    <<: *perfd
+    profiles: [gpu]
+    network_mode: host # trainers on this machine write over loopback
+    restart: unless-stopped
+    environment: [PERFD_TOKEN, PERFD_ALLOW_FROM]
+    deploy:
+      resources:
+        reservations:
+          devices: [{ driver: nvidia, count: all, capabilities: [gpu, utility] }]
+
+  prometheus:
+    <<: *prometheus
+    profiles: [gpu]
+    restart: unless-stopped
+    command: [--config.file=/etc/perfd/prometheus.yaml, --storage.tsdb.path=/prometheus]
+    extra_hosts: ["host.docker.internal:host-gateway"]
+    volumes:
+      - ./prometheus/prometheus.yaml:/etc/perfd/prometheus.yaml:ro
+      - ./prometheus/nodes:/etc/perfd/targets:ro
+      - ../grafana/rules:/etc/perfd/rules:ro
+      - prometheus:/prometheus
+
+  simulator-history:
+    <<: *perfd
+    profiles: [simulate]
+    command: [simulate, --history, /tmp/history.om, --hours, "2"]
+    healthcheck: { disable: true }
+    volumes: ["history:/tmp"]
+
+  simulator:
+    <<: *perfd
+    profiles: [simulate]
+    command: [simulate]
+    depends_on:
+      simulator-history: { condition: service_completed_successfully }
+
+  # It has storage of its own, in memory, so that invented runs never mix with real ones.
+  simulator-prometheus:
+    <<: *prometheus
+    profiles: [simulate]
+    entrypoint: [/bin/sh, -ec]
+    command:
+      - |
+        promtool tsdb create-blocks-from openmetrics /history/history.om /simulated
+        exec prometheus --config.file=/etc/perfd/prometheus.yaml --storage.tsdb.path=/simulated \
+          --query.lookback-delta=1m
+    tmpfs: ["/simulated:mode=1777"]
+    networks:
+      default: { aliases: [prometheus] }
+    depends_on:
+      simulator-history: { condition: service_completed_successfully }
+    volumes:
+      - ./prometheus/prometheus.yaml:/etc/perfd/prometheus.yaml:ro
+      - ./prometheus/simulated:/etc/perfd/targets:ro
+      - ../grafana/rules:/etc/perfd/rules:ro
+      - history:/history:ro
+
+  grafana:
+    image: ${GRAFANA_IMAGE:-grafana/grafana:13.2.3}
+    restart: unless-stopped
+    ports: ["127.0.0.1:${GRAFANA_PORT:-3000}:3000"]
+    environment:
+      PERFD_PROMETHEUS_URL: http://prometheus:9090
+      GF_AUTH_ANONYMOUS_ENABLED: "true" # to view; the port is open to this machine alone
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/perfd/dashboards/perfd-fleet.json
+    volumes:
+      - ../grafana/dashboards:/etc/perfd/dashboards:ro
+      - ../grafana/provisioning/dashboards:/etc/grafana/provisioning/dashboards:ro
+      - ../grafana/provisioning/datasources:/etc/grafana/provisioning/datasources:ro
+      - grafana:/var/lib/grafana
+
+volumes:
+  prometheus:
+  grafana:
+  history:

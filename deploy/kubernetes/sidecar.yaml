@@ -1,0 +1,39 @@
+# perfd inside the trainer's pod, for those who may not run a DaemonSet. The two share loopback,
+# so there is no URL or token to set. It needs Kubernetes 1.29 or later.
+apiVersion: v1
+kind: Pod
+metadata:
+  name: llama-8b
+  annotations:
+    prometheus.io/scrape: "true"
+    prometheus.io/port: "9473"
+spec:
+  restartPolicy: Never
+  terminationGracePeriodSeconds: 60
+  initContainers:
+    - name: perfd
+      image: YOUR_REGISTRY/perfd:0.1.0
+      restartPolicy: Always # this makes it a sidecar, which ends with the trainer
+      ports:
+        - { name: perfd, containerPort: 9473 }
+      lifecycle:
+        # Stay for Prometheus to see how the run ended. A run that just vanishes raises an alert.
+        preStop: { exec: { command: [sleep, "45"] } }
+      resources:
+        requests: { cpu: 20m, memory: 96Mi }
+        limits: { memory: 256Mi }
+      securityContext:
+        runAsNonRoot: true
+        allowPrivilegeEscalation: false
+        readOnlyRootFilesystem: true
+        capabilities: { drop: [ALL] }
+        seccompProfile: { type: RuntimeDefault }
+  containers:
+    - name: trainer
+      image: YOUR_TRAINING_IMAGE # with `pip install --no-deps` of perfd
+      command: [torchrun, --standalone, --nproc-per-node=8, train.py]
+      resources:
+        limits: { nvidia.com/gpu: 8 }
+      env:
+        - name: PERFD_RUN
+          value: llama-8b

@@ -1,0 +1,35 @@
+#!/bin/bash
+# A training job that brings a daemon to each of its nodes, with no need for root:
+#
+#   sbatch train.sbatch train.py [ARGUMENTS]
+#
+# Where the nodes run perfd already, a job needs only PERFD_RUN and the second srun.
+#SBATCH --job-name=train
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+set -u
+
+export PERFD_RUN=$SLURM_JOB_NAME-$SLURM_JOB_ID # a requeue keeps it
+port=$((20000 + SLURM_JOB_ID % 5000))          # jobs may share a node
+export PERFD_URL=http://127.0.0.1:$port
+mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+
+srun --overlap perfd serve --listen "0.0.0.0:$port" &
+daemons=$!
+
+# Prometheus finds the daemons through file_sd_configs on this folder.
+targets=${TARGETS_FOLDER:-$HOME/perfd-targets}/$SLURM_JOB_ID.yaml
+mkdir -p "${targets%/*}"
+trap 'rm -f "$targets"; kill "$daemons"' EXIT
+for node in "${nodes[@]}"; do
+  echo "- {targets: ['$node:$port'], labels: {instance: '$node'}}"
+done >"$targets"
+
+srun --overlap torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${RANKS_PER_NODE:-gpu}" \
+  --rdzv-backend c10d --rdzv-endpoint "${nodes[0]}:$((port + 5000))" --rdzv-id "$SLURM_JOB_ID" "$@"
+status=$?
+
+# Stay for Prometheus to see how the run ended. A run that just vanishes raises an alert.
+sleep 45
+exit $status

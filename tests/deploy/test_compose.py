@@ -1,0 +1,67 @@
+"""The compose file as Compose reads it, and the files that it mounts."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+from perfd.cli import _build_parser
+from tests.support.processes import ROOT, require, run
+
+
+def services(*flags):
+    require("docker-compose")
+    file = ROOT / "deploy/compose.yaml"
+    result = run(["docker-compose", "-f", file, *flags, "config", "--format=json"])
+    assert (result.returncode, result.stderr) == (0, "")
+    return json.loads(result.stdout)["services"]
+
+
+def mounts(service):
+    binds = (volume for volume in service["volumes"] if volume["type"] == "bind")
+    return {volume["target"]: Path(volume["source"]) for volume in binds}
+
+
+def test_only_the_default_profile_asks_for_a_gpu():
+    assert set(services()) == {"perfd", "prometheus", "grafana"}
+    simulated = services("--profile=simulate")
+    assert set(simulated) == {"simulator", "simulator-history", "simulator-prometheus", "grafana"}
+    assert "nvidia" not in json.dumps(simulated)
+    for name in ("simulator", "simulator-history"):
+        assert _build_parser().parse_args(simulated[name]["command"]).nodes == 4  # one per target
+
+
+@pytest.mark.parametrize(
+    ("profile", "name", "targets"),
+    [("gpu", "prometheus", 1), ("simulate", "simulator-prometheus", 4)],
+)
+def test_prometheus_finds_its_rules_and_targets(profile, name, targets, tmp_path):
+    require("promtool")
+    for target, source in mounts(services(f"--profile={profile}")[name]).items():
+        copy = shutil.copytree if source.is_dir() else shutil.copy
+        copy(source, tmp_path / Path(target).relative_to("/etc/perfd"))
+    result = run(["promtool", "check", "config", tmp_path / "prometheus.yaml"])
+    assert (result.returncode, "1 rule files found" in result.stdout) == (0, True), result.stderr
+    assert "WARNING" not in result.stdout
+    (listed,) = (tmp_path / "targets").iterdir()
+    assert len(yaml.safe_load(listed.read_text())) == targets
+
+
+def test_grafanas_provisioning_points_at_what_is_mounted():
+    grafana = services()["grafana"]
+    mounted, environment = mounts(grafana), grafana["environment"]
+
+    def provisioned(kind):
+        return yaml.safe_load(
+            (mounted[f"/etc/grafana/provisioning/{kind}"] / "perfd.yaml").read_text()
+        )
+
+    (provider,) = provisioned("dashboards")["providers"]
+    home = Path(environment["GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH"])
+    assert (
+        mounted[provider["options"]["path"]] / home.relative_to(provider["options"]["path"])
+    ).is_file()
+    (source,) = provisioned("datasources")["datasources"]
+    assert environment[source["url"].removeprefix("$")] == "http://prometheus:9090"
