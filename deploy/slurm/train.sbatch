@@ -16,12 +16,11 @@ export PERFD_URL=http://127.0.0.1:$port
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 
 srun --overlap perfd serve --listen "0.0.0.0:$port" &
-daemons=$!
 
 # Prometheus finds the daemons through file_sd_configs on this folder.
 targets=${TARGETS_FOLDER:-$HOME/perfd-targets}/$SLURM_JOB_ID.yaml
 mkdir -p "${targets%/*}"
-trap 'rm -f "$targets"; kill "$daemons"' EXIT
+trap 'rm -f "$targets"; scancel --signal=TERM "$SLURM_JOB_ID"; wait' EXIT # it ends the daemons
 for node in "${nodes[@]}"; do
   echo "- {targets: ['$node:$port'], labels: {instance: '$node'}}"
 done >"$targets"
