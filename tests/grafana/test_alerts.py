@@ -130,6 +130,14 @@ def a_restart_clears_it_for_good_once_it_is_whole(fleet):
         fleet.firing()
 
 
+@case(fires="PerfdRunDown")
+def a_failure_soon_after_an_earlier_attempt_ended_well(fleet):
+    end(running(fleet, "aa"), "exited")
+    end(running(fleet, "bb", 1), "failed")
+    fleet.wait(2)
+    fleet.firing("PerfdRunDown")
+
+
 @case(quiet="PerfdRunDown")
 def runs_that_end_well(fleet):
     end(running(fleet, run="one"))
@@ -162,6 +170,13 @@ def rank_0_saves_long_after_the_others_have_ended(fleet):
     end(ranks[1:], "exited")
     fleet.wait(14)
     fleet.firing()
+
+
+@case(quiet="PerfdRanksMissing")
+def ranks_that_finish_some_minutes_apart(fleet):
+    ranks = running(fleet)
+    end(ranks[2:])
+    fleet.wait(8, ranks[:2])
 
 
 @case(quiet="PerfdRanksMissing")

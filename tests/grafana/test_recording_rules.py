@@ -88,7 +88,14 @@ def test_a_smaller_attempt_on_other_nodes_is_whole(tmp_path):
 
 def test_two_jobs_under_one_name_have_no_rates(tmp_path):
     with Fleet(tmp_path) as fleet:
-        fleet.wait(2, fleet.start("aa") + fleet.start("bb"))
+        first = fleet.start("aa")
+        fleet.wait(1, first)
+        (second,) = fleet.start("b")
+        fleet.wait(1, [*first, second])
         fleet.records(MFU, None)
         fleet.records(TOKENS, None)
-        fleet.records(COVERAGE, 2)
+        fleet.records(COVERAGE, 3)
+        second.end()
+        fleet.wait(0.5, first)
+        fleet.records(MFU, 0.4)
+        fleet.records(COVERAGE, 1)
