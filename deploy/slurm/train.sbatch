@@ -21,9 +21,7 @@ srun --overlap perfd serve --listen "0.0.0.0:$port" &
 targets=${TARGETS_FOLDER:-$HOME/perfd-targets}/$SLURM_JOB_ID.yaml
 mkdir -p "${targets%/*}"
 trap 'rm -f "$targets"; scancel --signal=TERM "$SLURM_JOB_ID"; wait' EXIT # it ends the daemons
-for node in "${nodes[@]}"; do
-  echo "- {targets: ['$node:$port'], labels: {instance: '$node'}}"
-done >"$targets"
+printf -- "- targets: ['%s:$port']\n" "${nodes[@]}" >"$targets"
 
 srun --overlap torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${RANKS_PER_NODE:-gpu}" \
   --rdzv-backend c10d --rdzv-endpoint "${nodes[0]}:$((port + 5000))" --rdzv-id "$SLURM_JOB_ID" "$@"

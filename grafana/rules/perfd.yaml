@@ -43,30 +43,30 @@ groups:
             ) >= run:perfd_world:devices
           )
 
-      # A daemon whose trouble is an earlier attempt's: the run is whole without it.
+      # A daemon whose trouble is an earlier attempt's: the run is whole on daemons that came later.
       - record: instance_run:perfd_abandoned:info
         expr: |
           group without (state) (perfd_run_state{state=~"failed|silent|stalled"} == 1)
           and (
-            perfd_run_start_time_seconds
-              < on (run) group_left () max by (run) (perfd_run_start_time_seconds)
+            perfd_run_start_time_seconds < on (run) group_left () max by (run) (
+              perfd_run_start_time_seconds
+              unless ignoring (state) perfd_run_state{state=~"failed|silent|stalled"} == 1
+            )
           )
           and on (run) run:perfd_whole:info
 
-      # The state as a number, worst first.
+      # The state as a number, worst first. Running comes last here only because that is quicker.
       - record: instance_run:perfd_state:code
         expr: |
           min without (state) (
-            (
-              1 * perfd_run_state{state="failed"}
-              or 2 * perfd_run_state{state="silent"}
-              or 3 * perfd_run_state{state="paused"}
-              or 4 * perfd_run_state{state="stalled"}
-              or 5 * perfd_run_state{state="starting"}
-              or 6 * perfd_run_state{state="running"}
-              or 7 * perfd_run_state{state="exited"}
-              or 8 * perfd_run_state{state="finished"}
-            ) > 0
+            1 * (perfd_run_state{state="failed"} == 1)
+            or 2 * (perfd_run_state{state="silent"} == 1)
+            or 3 * (perfd_run_state{state="paused"} == 1)
+            or 4 * (perfd_run_state{state="stalled"} == 1)
+            or 5 * (perfd_run_state{state="starting"} == 1)
+            or 7 * (perfd_run_state{state="exited"} == 1)
+            or 8 * (perfd_run_state{state="finished"} == 1)
+            or 6 * (perfd_run_state{state="running"} == 1)
           )
 
       - record: run:perfd_state:code
@@ -74,12 +74,12 @@ groups:
           min by (run) (instance_run:perfd_state:code unless instance_run:perfd_abandoned:info)
 
       # The state, but only when it says whether the run lives. Once a failed rank has expired, the
-      # peers that stalled or exited after it must not pass for a recovery.
+      # peers that stalled or exited after it must not pass for a recovery. Nor must a new start.
       - record: run:perfd_decisive_state:code
         expr: |
           run:perfd_state:code <= 2
-          or run:perfd_state:code >= 5 <= 6
-          or run:perfd_state:code and run:perfd_whole:info
+          or run:perfd_state:code == 6
+          or (run:perfd_state:code >= 7 and run:perfd_whole:info)
 
       # After a pause that one node marked, the other nodes read stalled until the next step ends.
       - alert: PerfdRunStalled
@@ -99,10 +99,14 @@ groups:
             one that is a step behind, and at their stacks.
 
       # The second half is a run whose series vanished in mid-flight, as when its only node dies.
+      # It waits five minutes more, for a daemon that is only restarting.
       - alert: PerfdRunDown
         expr: |
           last_over_time(run:perfd_decisive_state:code[1h]) <= 2
-          or (last_over_time(run:perfd_state:code[1h]) <= 6 unless run:perfd_state:code)
+          or (
+            last_over_time(run:perfd_state:code[1h]) <= 6
+            unless last_over_time(run:perfd_state:code[5m])
+          )
         for: 1m
         labels:
           severity: critical
@@ -110,7 +114,23 @@ groups:
           summary: "Run {{ $labels.run }} has {{ if eq $value 1.0 }}failed{{ else }}gone silent{{ end }}"
           description: >-
             A process raised an exception, was killed, or is no longer heard. This clears when the
-            run comes back under the same name, or an hour after its last series.
+            run steps again under the same name, or an hour after its last series.
+
+      # A quick restart hides the failure between two scrapes. The start time also moves, by
+      # seconds, as ranks come and go.
+      - alert: PerfdRunRestarting
+        expr: |
+          group by (run) (
+            changes(perfd_run_start_time_seconds[15m]) >= 3
+            and delta(perfd_run_start_time_seconds[15m]) > 60
+            and perfd_local_ended_devices == 0
+          )
+        labels:
+          severity: warning
+        annotations:
+          summary: "Run {{ $labels.run }} keeps restarting"
+          description: >-
+            It has started over three times in 15 minutes. Read the log of an attempt that failed.
 
       # Ranks that have ended well are not missing, nor are they once they expire during a last save.
       - alert: PerfdRanksMissing
@@ -128,8 +148,8 @@ groups:
         annotations:
           summary: "Only {{ $value | humanizePercentage }} of run {{ $labels.run }} is heard"
           description: >-
-            Its figures are scaled from the ranks that are heard. A node has died, or its daemon is
-            down, is not scraped or refuses the trainer.
+            Its figures are scaled from the ranks that are heard. A node has died; or its daemon is
+            down, is not scraped or refuses the trainer; or only some ranks call report().
 
       - alert: PerfdDuplicateRun
         expr: |
@@ -147,10 +167,11 @@ groups:
             earlier attempt left behind. A daemon that is scraped twice looks the same.
 
       # The best of ten minutes spent mostly running, so that neither a save nor a hang counts.
+      # A usual MFU above 1 was a miscount, and to fall from it is no drop.
       - alert: PerfdMfuDrop
         expr: |
           max_over_time(run:perfd_mfu:ratio[10m])
-            / (quantile_over_time(0.75, run:perfd_mfu:ratio[6h] offset 10m) > 0) < 0.8
+            / (quantile_over_time(0.75, run:perfd_mfu:ratio[6h] offset 10m) > 0 <= 1) < 0.8
           and quantile_over_time(0.5, run:perfd_state:code[10m]) == 6
           and run:perfd_mfu:ratio
         for: 2m
@@ -171,10 +192,10 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "Run {{ $labels.run }} has no MFU, because its peak is unknown"
+          summary: "Run {{ $labels.run }} has a device whose peak is unknown"
           description: >-
-            Add its device and precision to the daemon's --peaks file, or set PERFD_PEAK_TFLOPS in the
-            trainer.
+            Its daemon gives no MFU. Add the device and precision to the daemon's --peaks file, or
+            set PERFD_PEAK_TFLOPS in the trainer.
 
       - alert: PerfdImplausibleMfu
         expr: |
@@ -218,12 +239,14 @@ groups:
             There are no GPU readings. The daemon's /healthz has the cause. Try nvidia-smi, and look
             for Xid errors in the kernel's log.
 
-      # The second half is a GPU that the driver no longer counts.
+      # The second half is a GPU that the driver no longer counts. One that was replaced leaves
+      # no index unused.
       - alert: PerfdGpuLost
         expr: |
           perfd_gpu_up == 0
           or (
             (last_over_time(perfd_gpu_up{uuid!=""}[1h]) unless on (uuid) perfd_gpu_up)
+            and ignoring (gpu, uuid) (last_over_time(perfd_gpu_up[1h]) unless ignoring (uuid) perfd_gpu_up)
             and ignoring (gpu, uuid) perfd_nvml_up == 1
           )
         for: 1m

@@ -79,6 +79,8 @@ def _check_combination(arguments: argparse.Namespace) -> None:
     given = set(given_flags(arguments))
     given |= {name for name in ("skip", "url", "hours") if getattr(arguments, name) is not None}
     given |= {"central"} if arguments.central else set()
+    if arguments.history in ("", "-"):
+        raise CommandError("--history needs a file's name, since promtool cannot read a pipe")
     if arguments.history is not None:
         mode, unused = (
             "--history",

@@ -96,6 +96,15 @@ def _shared_node(cluster: Cluster, stamp: str) -> Iterator[Scene]:
     sweep = Job(cluster, f"sweep-{stamp}", pair, _SMALL)
     yield Scene(36, "sweep starts", sweep.start)
     yield Scene(47, "sweep is killed", sweep.kill)
+    flaky = Job(cluster, f"flaky-{stamp}", pair, _SMALL)
+    yield from lifetime(flaky, 49, 58, "flaky", "")
+
+    def crash_and_restart() -> None:
+        flaky.end("failed")
+        flaky.start()
+
+    for minute in (51, 53, 55):
+        yield Scene(minute, "flaky fails, and restarts at once", crash_and_restart)
 
     gpu, nvml = f"GPU 7 of {node.name}", f"NVML on {node.name}"
     yield from _spell(node.cards[7], "is_lost", 18, 28, f"{gpu} is lost", f"{gpu} is back")

@@ -162,6 +162,7 @@ def test_the_example_trainer_finds_the_default_chart():
     ("setting", "cause"),
     [
         ("image.repository=", "set image.repository"),
+        ("image.tag=20250101", "tag"),
         ("podMonitr.enabled=true", "podMonitr"),
         ("peaks.X1.bf61=5", "bf61"),
         ("token.existingSecret=x,token.value=y", "does not go with"),

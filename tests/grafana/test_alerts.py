@@ -133,8 +133,21 @@ def a_restart_clears_it_for_good_once_it_is_whole(fleet):
 @case(fires="PerfdRunDown")
 def a_failure_soon_after_an_earlier_attempt_ended_well(fleet):
     end(running(fleet, "aa"), "exited")
-    end(running(fleet, "bb", 1), "failed")
+    again = fleet.start("b", world=2)
+    fleet.wait(0.5)
+    again.append(fleet.node("c").rank(1, 2, interval=10, scope="rank"))
+    fleet.wait(0.5, again)
+    again[0].end("failed")
     fleet.wait(2)
+    fleet.firing("PerfdRunDown")
+
+
+@case(fires="PerfdRunDown")
+def a_restart_that_never_gets_to_a_step(fleet):
+    end(running(fleet), "failed")
+    fleet.wait(0.5)
+    fleet.start("aabb")
+    fleet.wait(10)
     fleet.firing("PerfdRunDown")
 
 
@@ -149,11 +162,37 @@ def runs_that_end_well(fleet):
 def a_daemon_that_restarts(fleet):
     ranks = running(fleet, "aa")
     fleet.nodes["a"].is_up = False
-    fleet.wait(0.5, ranks)
+    fleet.wait(4, ranks)
     fleet.nodes["a"].restart_daemon()
     fleet.nodes["a"].is_up = True
     fleet.wait(5, ranks)
     fleet.firing()
+
+
+@case(fires="PerfdRunRestarting")
+def failures_that_fall_between_scrapes(fleet):
+    for _ in range(4):
+        ranks = fleet.start("aabb")
+        fleet.wait(2)
+        end(ranks, "failed")
+    fleet.start("aabb")
+    fleet.wait(0.5)
+    fleet.firing("PerfdRunRestarting")
+
+
+@case(quiet="PerfdRunRestarting")
+def one_restart_and_ranks_that_come_and_go_one_by_one(fleet):
+    end(running(fleet, "aaaa"), "exited")
+    fleet.wait(16)
+    ranks = []
+    for rank in range(4):
+        ranks.append(fleet.node("a").rank(rank, 4, interval=10, scope="rank"))
+        fleet.wait(0.5)
+    fleet.wait(2, ranks)
+    while ranks:
+        ranks.pop(0).end()
+        fleet.wait(0.5, ranks)
+    fleet.wait(6)
 
 
 @case(fires="PerfdRanksMissing")
@@ -229,6 +268,14 @@ def a_long_save_a_hang_and_a_small_dip(fleet):
     fleet.wait(15, ranks, flops=3.4e14)
     fleet.wait(15)
     fleet.firing("PerfdRunStalled")
+
+
+@case(quiet="PerfdMfuDrop")
+def a_restart_with_the_flops_corrected(fleet):
+    ranks = fleet.start("aa")
+    fleet.wait(30, ranks, flops=3.2e15)
+    end(ranks, "exited")
+    running(fleet, "aa", 20)
 
 
 @case(fires="PerfdUnknownPeak")
@@ -325,6 +372,13 @@ def gpus_that_vanish_with_their_daemon(fleet):
     fleet.wait(2)
     fleet.node("a").is_up = False
     fleet.wait(5)
+
+
+@case(quiet="PerfdGpuLost")
+def a_gpu_that_is_replaced(fleet):
+    for second in (gpu(1), Gpu(index=1, uuid="GPU-new", up=True)):
+        fleet.node("a").status = gpus(gpu(0), second)
+        fleet.wait(3)
 
 
 @case(fires="PerfdGpuThermalThrottling")

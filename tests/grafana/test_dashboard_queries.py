@@ -56,7 +56,7 @@ def test_every_query_returns_data(show, board, minute, span):
 
 
 def test_the_variables_list_what_the_range_holds(show):
-    jobs = ("finetune", "fp8", "miscounted", "sweep", "twins")
+    jobs = ("finetune", "flaky", "fp8", "miscounted", "sweep", "twins")
     assert set(show("run", 3 * DAY, 7 * DAY).options("run")) == {PRETRAIN, *map(show.name, jobs)}
     page = show("node", 59)
     assert {f"simulated-node-{n}" for n in range(1, 5)} <= set(page.options("instance"))
@@ -125,11 +125,11 @@ def test_a_runs_tables_single_out_the_hot_gpu(show):
     ]
     ranks = by("Rank", tables["Ranks"])
     assert set(ranks) == set(map(str, range(24)))
-    columns = ("Node", "GPU", "Work", "SM clock")
+    columns = ("Node", "GPU", "SM clock")
     assert cells(ranks["3"], *columns, "Temperature") == (
-        *("simulated-node-1", "3", "100%", "1.32 GHz", "91 °C"),
+        *("simulated-node-1", "3", "1.32 GHz", "91 °C"),
     )
-    assert cells(ranks["19"], *columns) == ("simulated-node-3", "3", "100%", "1.98 GHz")
+    assert cells(ranks["19"], *columns) == ("simulated-node-3", "3", "1.98 GHz")
 
 
 def test_an_unknown_peak_gives_a_reason_and_no_mfu(show):
@@ -138,9 +138,8 @@ def test_an_unknown_peak_gives_a_reason_and_no_mfu(show):
     assert page.number("Tokens/s") == approx(2 * 16384, rel=0.01)
     tables = page.tables()
     assert tables["Findings"] == [{"Finding": "peak is unknown", "When": "now"}]
-    assert tables["Rated against"] == [
-        {"Device": "NVIDIA A100-SXM4-80GB", "Precision": "fp8", "Source": "unknown"}
-    ]
+    (rating,) = tables["Rated against"]
+    assert list(rating.values()) == ["NVIDIA A100-SXM4-80GB", "fp8", "unknown", "\N{EN DASH}"]
 
 
 def test_the_fleet_now(show):
@@ -186,8 +185,11 @@ def test_a_week_that_holds_runs_long_gone(show):
 
 
 def test_a_wide_range_still_shows_a_short_hang(show):
-    (state,) = show("run", 10, 7 * DAY).lines("State over time").values()
-    assert state[show.at(10)] == STALLED  # though it is running at that moment
+    def drawn(minute, span):
+        return show("run", minute, span).lines("State over time")[PRETRAIN][show.at(minute)]
+
+    assert drawn(29, 7 * DAY) == STALLED  # a step of half an hour, with a hang and a save
+    assert drawn(15, DAY) == RUNNING  # a step of five minutes, with only the save
 
 
 def test_a_node_says_who_has_each_gpu(show):

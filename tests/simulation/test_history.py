@@ -19,7 +19,7 @@ FIRING = {
     40: ["PerfdDaemonDown", "PerfdRunStalled", "PerfdRanksMissing"],
     42.5: ["PerfdDaemonDown", "PerfdRunDown"],
     46: [],
-    57: ["PerfdRunDown", "PerfdNvmlStuck"],
+    57: ["PerfdRunDown", "PerfdRunRestarting", "PerfdNvmlStuck"],
 }
 
 

@@ -89,6 +89,7 @@ def test_it_can_feed_a_running_daemon_and_outlives_it(simulate, serve):
         ("--hours 2", "--hours needs --history"),
         ("--history h --skip 5", "--history does not go with --skip"),
         ("--history nowhere/h", "No such file"),
+        ("--history -", "needs a file's name"),
         ("--history .", "Is a directory"),
         ("--url ftp://x", "--url must look like"),
         ("--url {url} --window 5", "--url does not go with --window"),

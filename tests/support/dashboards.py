@@ -13,6 +13,7 @@ BOARDS = {
 WEB = ROOT / "tests/grafana/web"
 SCRAPE_SECONDS = 15
 _STEPS = (15, 30, 60, 120, 300, 600, 900, 1800)
+_POINTS = 340  # about the panels' maxDataPoints: Grafana rounds the step
 
 
 def interpolate(text, values):
@@ -35,7 +36,7 @@ class Page:
     def __init__(self, prometheus, name, to, seconds, **variables):
         self.board = BOARDS[name]
         self._prometheus, self._to, self._from = prometheus, to, to - seconds
-        self._step = next(step for step in _STEPS if seconds / step <= 1100)
+        self._step = next(step for step in _STEPS if seconds / step <= _POINTS)
         self._values = {
             "__range": f"{seconds}s",
             "__interval": f"{self._step}s",

@@ -90,6 +90,7 @@ class Fleet:
         self.job = "perfd"
         self._folder = folder
         self._case = RuleCase()
+        self.series = self._case.series
         self._seconds = 0
 
     def __enter__(self):

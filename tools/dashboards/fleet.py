@@ -12,12 +12,16 @@ _WORK = "increase(perfd_local_model_flops_total[$__range])"
 
 
 def _gpu_hours(flops: str) -> str:
-    """On each daemon, FLOPs over the peak of one of the run's devices there."""
-    return f"""
+    """On each daemon, FLOPs over the peak of one of the run's devices there, if that held still."""
+    peak, world = (
+        f"(max_over_time(perfd_run_{name}[$__range]) / min_over_time(perfd_run_{name}[$__range]))"
+        for name in ("peak_flops_per_second", "world_devices")
+    )
+    return f"""(
         sum by (run) (
             {flops} * max_over_time(perfd_local_devices[$__range])
             / max_over_time(perfd_local_peak_flops_per_second[$__range])
-        ) / 3600"""
+        ) / 3600 unless on (run) {peak} > 1.05 * {world})"""
 
 
 # A run that claims more than its peak has no figure that means anything.
@@ -25,17 +29,17 @@ _WASTED_HOURS = f"({_gpu_hours(f'({_CAPACITY} - {_WORK})')} >= 0)"
 _PLAUSIBLE_MFU = "(perfd_run_mfu_ratio <= 1)"
 _LARGEST = """
     topk(10, sum by (run) (sum_over_time(perfd_local_devices[$__range] @ end())))"""
-_RUNNING = 'ignoring (state) perfd_run_state{state="running"}'
+_TRAINING = 'sum(perfd_local_devices * ignoring (state) perfd_run_state{state="running"})'
 
 _ZERO_IF_HEARD = "0 * group(perfd_build_info)"
 _IDLE = """
     topk by (uuid) (1,
         max_over_time(perfd_gpu_utilization_ratio[5m]) < 0.05 and perfd_gpu_utilization_ratio)"""
-_TROUBLED_STATES = {1: "failed", 2: "silent", 4: "stalled"}
+_STOPPED = f"{promql.state_or_fate('1h')} {promql.STOPPED}"
 _RUN_PROBLEMS = " or ".join(
     (
         # count_values turns the code into a label, which _RUN_WORDS spells out.
-        f'count_values by (run) ("problem", run:perfd_state:code {promql.STOPPED})',
+        f'count_values by (run) ("problem", {_STOPPED})',
         labelled("run:perfd_coverage:ratio > 1", "problem", "duplicate_rank"),
         labelled(
             """(run:perfd_coverage:ratio > 0 < 1)
@@ -49,7 +53,7 @@ _RUN_PROBLEMS = " or ".join(
     )
 )
 _RUN_WORDS = {
-    **{code: panels.STATES[code] for code in _TROUBLED_STATES},
+    **panels.STATES,
     **panels.FINDINGS,
     "coverage": ("ranks are missing", "orange"),
 }
@@ -60,7 +64,11 @@ _HARDWARE = {
     "PerfdGpuThermalThrottling": ("slowed by heat", "orange"),
 }
 _HARDWARE_PROBLEMS = "group by (instance, gpu, problem) ({})".format(
-    " or ".join(labelled(rule(alert), "problem", alert) for alert in _HARDWARE)
+    " or ".join(
+        # Several daemons may see one GPU.
+        labelled(f"topk by (gpu, uuid) (1, {rule(a)})" if "Gpu" in a else rule(a), "problem", a)
+        for a in _HARDWARE
+    )
 )
 
 
@@ -73,7 +81,7 @@ def _headlines() -> list[object]:
         number(
             "Wasted GPU-hours",
             "In the range: GPU-hours times the share of the peak that did no model FLOPs. Start-up "
-            "and runs without a plausible MFU are left out.",
+            "is left out, and so are runs without a plausible MFU or whose peak changed.",
             f"sum({_WASTED_HOURS})",
             "short",
             decimals=1,
@@ -88,8 +96,8 @@ def _headlines() -> list[object]:
         ),
         number(
             "Runs stopped",
-            "Runs that are failed, silent or stalled now.",
-            f"count(run:perfd_state:code {promql.STOPPED}) or {_ZERO_IF_HEARD}",
+            "Runs that are failed, silent or stalled, or have failed or vanished in the last hour.",
+            f"count({_STOPPED}) or {_ZERO_IF_HEARD}",
             colours=panels.RED_IF_ANY,
         ),
         number(
@@ -126,7 +134,7 @@ def _tables() -> list[object]:
             "Every run in the range. GPU-hours count from the end of warm-up, with hangs, and need "
             f"an MFU. Waste is measured from an MFU of 100%, which no run reaches. {panels.GONE}",
             Column("Run", label="run", opens="run", width=300),
-            Column("State", query=promql.STATE_OR_GONE, words=panels.STATES, width=100),
+            Column("State", query=promql.state_or_fate("$__range"), words=panels.STATES, width=100),
             Column(
                 "Wasted GPU-hours",
                 query=_WASTED_HOURS,
@@ -152,7 +160,8 @@ def _tables() -> list[object]:
         ),
         table(
             "Runs that need attention",
-            "Runs that have stopped, are only partly heard, or whose numbers are in doubt now.",
+            "Runs that have stopped, are only partly heard, or whose numbers are in doubt. One "
+            "that has failed or vanished stays for an hour.",
             Column("Problem", label="problem", words=_RUN_WORDS, width=190),
             Column("Run", label="run", opens="run"),
             rows=_or_none(_RUN_PROBLEMS),
@@ -203,9 +212,9 @@ def _history() -> list[object]:
             "What the GPUs are doing",
             "The gap up to the dashed line is GPUs in no run that perfd hears.",
             "none",
-            Line(f"sum(perfd_local_devices * {_RUNNING})", "training", "green"),
+            Line(_TRAINING, "training", "green"),
             Line(
-                f"sum(perfd_local_devices - perfd_local_devices * {_RUNNING})",
+                f"sum(perfd_local_devices) - {_TRAINING}",
                 "stalled, paused or starting",
                 "orange",
             ),

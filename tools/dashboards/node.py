@@ -20,7 +20,8 @@ _REASONS = {2: "sw_thermal|hw_thermal", 3: "hw_slowdown|hw_power_brake", 4: "sw_
 # Joined by UUID, so that the ranks may report to another daemon than this node's.
 _USERS = f"""
     group by (run, rank, uuid) (
-        perfd_rank_info{{uuid!=""}} and on (run, instance) perfd_local_devices > 0)
+        perfd_rank_info{{uuid!=""}} and on (uuid) perfd_gpu_info{{{_GPUS}}}
+        and on (run, instance) perfd_local_devices > 0)
     * on (uuid) group_left (gpu, name) topk by (uuid) (1, perfd_gpu_info{{{_GPUS}}})"""
 
 

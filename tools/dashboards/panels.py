@@ -33,9 +33,10 @@ STATES: Words = {
     7: ("exited", "#8e8e9a"),
     8: ("finished", "#8e8e9a"),
     9: ("gone", "#8e8e9a"),
-    10: ("vanished", "purple"),
+    0: ("vanished", "purple"),
 }
-GONE = "A run that its daemons have forgotten is gone, or vanished if none saw it end well."
+GONE = "Once forgotten by its daemons, a run is gone if it ended well, failed, or else vanished."
+_POINTS = 300  # on a time axis: a query's cost is their number times that of the series
 FINDINGS: Words = {
     "none": ("none", "green"),
     "unknown_peak": ("peak is unknown", "orange"),
@@ -163,6 +164,7 @@ def chart(
         .fill_opacity(45 if stacked else 0)
         .show_points(c.VisibilityMode.AUTO)
         .span_nulls(False)
+        .max_data_points(_POINTS)
     )
     if from_zero:
         panel.min(0)
@@ -199,6 +201,7 @@ def timeline(
         .show_value(c.VisibilityMode.NEVER)
         .line_width(0)
         .fill_opacity(85)
+        .max_data_points(_POINTS)
     )
 
 

@@ -53,17 +53,39 @@ def counter_mfu(window: str, by: str = "run") -> str:
 MFU_OVER_TIME = f"({counter_mfu('$__rate_interval')} or run:perfd_mfu:ratio)"
 
 SEEN_IN_RANGE = "group by (run) (last_over_time(perfd_local_devices[$__range]))"
-STATE_OR_GONE = f"""
-    run:perfd_state:code
-    or 9 * group by (run) (
-        last_over_time(perfd_run_state{{state=~"exited|finished"}}[$__range]) == 1)
-    or 10 * {SEEN_IN_RANGE}"""
-STOPPED = "<= 4 != 3"  # of a state's code: failed, silent or stalled
-# Trouble fills the whole step of the time axis that it fell in. A save or a start does not.
+ANY_SIMULATED = "max(max_over_time(perfd_run_simulated[$__range]))"
+STOPPED = "<= 4 != 3"  # of a state's code: vanished, failed, silent or stalled
+
+
+def state_or_fate(window: str) -> str:
+    """The state's code, or else how a run that was seen in the window ended."""
+
+    def last(series: str) -> str:
+        return f"last_over_time(perfd_run_{series}[{window}])"
+
+    failed, ended_well = (last(f'state{{state=~"{s}"}}') for s in ("failed", "exited|finished"))
+    start = last("start_time_seconds")
+    of_the_last_attempt = f"({start} >= on (run) group_left () max by (run) ({start}) - 60)"
+    return f"""(
+        run:perfd_state:code
+        or group by (run) ({failed} == 1 and ignoring (state) {of_the_last_attempt})
+        or 9 * group by (run) ({ended_well} == 1 and ignoring (state) {of_the_last_attempt})
+        or 0 * group by (run) ({start}))"""
+
+
+def _in_this_step(state: str) -> str:
+    return f'max_over_time(perfd_run_state{{state="{state}"}}[$__interval])'
+
+
+# Trouble fills the whole step of the time axis that it fell in. A save or a start does not. While
+# one node saves the others read stalled, so beside a pause a stall counts only if all nodes saw it.
 STATE_OVER_TIME = f"""(
     min by (run) (
-        {over_time("instance_run:perfd_state:code", "max_over_time", "$__interval")}
-        unless instance_run:perfd_abandoned:info
-    ) {STOPPED}
+        (
+            ({_in_this_step("failed")} == 1)
+            or 2 * ({_in_this_step("silent")} == 1)
+            or 4 * ({_in_this_step("stalled")} == 1) unless on (run) (
+                max by (run) ({_in_this_step("paused")}) == 1
+                and min by (run) ({_in_this_step("stalled")}) == 0)
+        ) unless ignoring (state) instance_run:perfd_abandoned:info)
     or run:perfd_state:code)"""
-ANY_SIMULATED = "max(max_over_time(perfd_run_simulated[$__range]))"

@@ -13,14 +13,17 @@ from tools.dashboards.tables import Column, table
 _CURRENT = "unless on (run, instance) instance_run:perfd_abandoned:info"
 _RANKS = f"group by (rank, host, uuid) (perfd_rank_info {_CURRENT})"
 # Ranks are joined to GPUs by UUID, whichever daemons export the two.
-_GPUS = """
-    group by (rank, uuid) (
-        perfd_rank_info{uuid!=""} and on (run, instance) perfd_local_devices > 0)"""
+_LIVE = "and on (run, instance) perfd_local_devices > 0"
+_GPUS = f'perfd_rank_info{{uuid!=""}} {_LIVE}'
 _SHOWN_RANKS = 8
 
 
-def _by_rank(reading: str, gpus: str = _GPUS) -> str:
+def _by_rank(reading: str, gpus: str = f"group by (rank, uuid) ({_GPUS})") -> str:
     return f"max by (rank) ({gpus} * on (uuid) group_left () max by (uuid) ({reading}))"
+
+
+def _mean(reading: str) -> str:
+    return f"avg(max by (uuid) ({reading}) and on (uuid) ({_GPUS}))"
 
 
 def _smoothed(query: str) -> str:
@@ -35,7 +38,7 @@ def _headlines() -> list[object]:
         number(
             "State",
             f"The worst of its ranks' states. {panels.GONE}",
-            mine(promql.STATE_OR_GONE),
+            mine(promql.state_or_fate("$__range")),
             words=panels.STATES,
         ),
         ratio(
@@ -53,7 +56,7 @@ def _headlines() -> list[object]:
         ratio(
             "GPU utilization",
             "The mean share of time with any kernel running, a waiting one too.",
-            f"avg({_by_rank('perfd_gpu_utilization_ratio')})",
+            _mean("perfd_gpu_utilization_ratio"),
             panels.PLAIN,
         ),
         number(
@@ -84,7 +87,7 @@ def _headlines() -> list[object]:
 
 
 def _history() -> list[object]:
-    utilization = _by_rank("avg_over_time(perfd_gpu_utilization_ratio[$__rate_interval])")
+    utilization = _mean("avg_over_time(perfd_gpu_utilization_ratio[$__rate_interval])")
     return [
         timeline(
             "State over time",
@@ -98,7 +101,7 @@ def _history() -> list[object]:
             "Utilization counts waiting kernels, so it stays at 100% in a hang while MFU falls to "
             "0. HFU adds the padding and recomputation that were reported.",
             "percentunit",
-            Line(mine(f"avg({utilization})"), "GPU utilization", "blue"),
+            Line(mine(utilization), "GPU utilization", "blue"),
             Line(
                 mine(
                     """sum(
@@ -141,8 +144,17 @@ def _basis() -> list[object]:
         group by (device, precision, peak_source) (
             last_over_time(perfd_run_info{peak_source="unknown", device!="unknown"}[$__range]))"""
     rated = f"({device_peak} or max_over_time({device_peak}[$__range:$__interval]))"
-    trained = "max(last_over_time(perfd_run_trained_tokens[$__range]))"
-    is_exact = "max(last_over_time(perfd_run_trained_estimated[$__range])) == 0"
+    # Each daemon scales what it heard to the whole run. Its share undoes that, so that attempts on
+    # other nodes add up, and only nodes that were never heard are made up for.
+    share = """(
+        max_over_time(perfd_local_devices[$__range])
+        / max_over_time(perfd_run_world_devices[$__range]) > 0)"""
+    trained = f"""
+        sum(last_over_time(perfd_run_trained_tokens[$__range]) * {share})
+        / clamp_max(sum({share}), 1)"""
+    estimated = "last_over_time(perfd_run_trained_estimated[$__range])"
+    is_exact = f"max({estimated}) == 0 and count({estimated}) == 1"
+    shared_name = labelled("run:perfd_coverage:ratio > 1", "kind", "duplicate_rank")
     findings = "group by (kind) (last_over_time(perfd_run_finding[$__range]))"
     return [
         table(
@@ -165,7 +177,7 @@ def _basis() -> list[object]:
             Column(
                 "When",
                 query=mine(
-                    f"""2 * group by (kind) (perfd_run_finding) or {findings}
+                    f"""2 * group by (kind) (perfd_run_finding or {shared_name}) or {findings}
                     or on () {labelled(f"0 * group({promql.SEEN_IN_RANGE})", "kind", "none")}"""
                 ),
                 words={0: ("in the range", "text"), 1: ("earlier", "text"), 2: ("now", "red")},
@@ -178,7 +190,7 @@ def _basis() -> list[object]:
         ),
         number(
             "Tokens trained",
-            "As last heard. An estimate if no one daemon heard every rank, or after a restart.",
+            "As the daemons in the range last heard. Exact only if one heard all of one attempt.",
             mine(
                 f"""{labelled(f"{trained} and {is_exact}", "total", "exact")}
                 or on () {labelled(trained, "total", "estimated")}"""
@@ -204,9 +216,6 @@ def _ranks() -> list[object]:
         group by (rank, host, instance, gpu) (
             {_RANKS} * on (uuid) group_left (instance, gpu)
             topk by (uuid) (1, perfd_gpu_up{{uuid!=""}}))"""
-    work = f"""
-        (sum by (rank) (rate(perfd_rank_model_flops_total[$__rate_interval]) {_CURRENT})
-            and on (rank) {_RANKS})"""
 
     def reading(title: str, name: str, unit: str, decimals: int = 0) -> Column:
         return Column(
@@ -219,7 +228,8 @@ def _ranks() -> list[object]:
             {pick}({_SHOWN_RANKS},
                 avg by (uuid) (avg_over_time(perfd_gpu_{name}[$__range] @ end()))
                 and on (uuid) last_over_time(perfd_rank_info{{uuid!=""}}[$__range] @ end()))"""
-        query = _by_rank(f"perfd_gpu_{name}", f"({_GPUS} and on (uuid) {picked})")
+        gpus = f"group by (rank, uuid) (perfd_rank_info and on (uuid) {picked} {_LIVE})"
+        query = _by_rank(f"perfd_gpu_{name} and on (uuid) {picked}", gpus)
         line = Line(mine(query), "rank {{rank}}")
         return chart(title, description, unit, line, width=8, from_zero=False)
 
@@ -227,7 +237,7 @@ def _ranks() -> list[object]:
         table(
             "Ranks",
             "The ranks that are heard now, with their first GPU. In a hang, look for one that is a "
-            "step behind. Work is the rank's recent FLOPs over the mean of all ranks.",
+            "step behind.",
             Column("Rank", label="rank", unit="none", width=70),
             Column("Host", label="host"),
             Column("Node", label="instance", opens="node"),
@@ -240,18 +250,12 @@ def _ranks() -> list[object]:
                 decimals=1,
                 width=110,
             ),
-            Column(
-                "Work",
-                query=mine(f"{work} / scalar(avg({work}) > 0) >= 0"),
-                unit="percentunit",
-                decimals=0,
-                width=80,
-            ),
             reading("Utilization", "utilization_ratio", "percentunit"),
             reading("Power", "power_watts", "watt"),
             reading("Temperature", "temperature_celsius", "celsius"),
             reading("SM clock", "sm_clock_hertz", "hertz", 2),
             rows=mine(f"{located} or on (rank, host) group by (rank, host) ({_RANKS})"),
+            key="rank",
             sort_by="Rank",
             height=10,
         ),

@@ -51,19 +51,22 @@ def table(
     description: str,
     *columns: Column,
     rows: str | None = None,
+    key: str | None = None,
     sort_by: str,
     descending: bool = False,
     empty: str = panels.UNKNOWN,
     width: int = 24,
     height: int,
 ) -> table_builder.Panel:
-    """The first query, `rows` if given, must have every row: see `names`."""
+    """`rows` is a query for labels alone. A table of thousands of rows needs a `key`, a label that
+    is unique: without one, a single query with no answer makes the join quadratic.
+    """
     queries = [query for query in (rows, *(column.query for column in columns)) if query]
     values = (f"Value #{letter}" for letter in ascii_uppercase[rows is not None :])
     names = {column.label or next(values): column for column in columns}
-    # Grafana calls the value just "Value" when only one query has an answer.
-    if rows is None:
-        names["Value"] = names["Value #A"]
+    # Grafana calls the value just "Value" when there is only one query.
+    if rows is None and len(queries) == 1:
+        names["Value"] = names.pop("Value #A")
 
     panel = (
         panels.described(table_builder.Panel(), title, description, width, height)
@@ -77,8 +80,12 @@ def table(
     for index, query in enumerate(queries):
         panel.with_target(panels.target(query, index).instant().format(PromQueryFormat.TABLE))
     numbers = [each.label for each in columns if each.label and each.unit]
+    join: dict[str, object] = {
+        "filterFieldsByName": {"exclude": {"names": ["Time"]}},
+        "joinByField": {"byField": key, "mode": "outer"},
+    }
     steps: dict[str, object] = {
-        "merge": {},
+        **(join if key else {"merge": {}}),
         "convertFieldType": {
             "conversions": [{"targetField": name, "destinationType": "number"} for name in numbers]
         },

@@ -1,7 +1,7 @@
 image:
   # Required: where you pushed the image that the Dockerfile builds.
   repository: ""
-  # Default: the chart's appVersion.
+  # Default: the chart's appVersion. Quote one that looks like a number.
   tag: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []

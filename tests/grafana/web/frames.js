@@ -15,9 +15,9 @@ data.standardTransformersRegistry.setInit(() =>
   }))
 );
 
-// The shapes that the Prometheus data source gives: a frame per series, or a table per query.
+// The shapes that the Prometheus data source gives: a frame per series, or a table per query, which
+// keeps its time and value columns when it is empty.
 function framesOf(panel, stepSeconds) {
-  const answered = panel.answers.filter((series) => series.length).length;
   return panel.targets.flatMap(({ refId, format, legendFormat }, index) => {
     const series = panel.answers[index];
     const time = (values) => ({ name: 'Time', type: 'time', config: { interval: stepSeconds * 1e3 }, values });
@@ -29,12 +29,11 @@ function framesOf(panel, stepSeconds) {
         return data.createDataFrame({ refId, fields });
       });
     }
-    if (!series.length) return [];
     const names = [...new Set(series.flatMap(([labels]) => Object.keys(labels).sort()))];
     const fields = [
       time(series.map(([, [[t]]]) => t * 1e3)),
       ...names.map((name) => ({ name, type: 'string', values: series.map(([labels]) => labels[name] ?? '') })),
-      { name: answered > 1 ? `Value #${refId}` : 'Value', type: 'number', values: series.map(([, [[, v]]]) => v) },
+      { name: panel.targets.length > 1 ? `Value #${refId}` : 'Value', type: 'number', values: series.map(([, [[, v]]]) => v) },
     ];
     return [data.createDataFrame({ refId, fields })];
   });
