@@ -66,7 +66,7 @@ def test_attempts_on_different_nodes_add_up_as_an_estimate(fleet, show):
     fleet.wait(2)
     train(fleet, "bc", 5, "finished")
     fleet.wait(10)
-    assert total(show("run")) == ("estimated", 2 * 1000 * 15 * 60)
+    assert total(show("run")) == ("estimated", approx(2 * 1000 * 15 * 60, rel=0.05))
     assert show("fleet").tables()[RUNS][0]["State"] == "gone"
     assert show("fleet").number("Runs stopped") == 0
 

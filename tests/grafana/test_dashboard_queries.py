@@ -107,6 +107,8 @@ def test_a_runs_history(show):
         FAILED,
         RUNNING,
     ]
+    # 347 steps stand, and about 12 were lost with a node, whose daemon has forgotten its part.
+    assert page.number("Tokens trained") == approx(24 * 49152 * (347 + 12), rel=0.02)
     (coverage,) = page.lines("Coverage over time").values()
     assert coverage[show.at(38)] == approx(2 / 3)
     clocks = page.lines("SM clock of the slowest GPUs", by="rank")

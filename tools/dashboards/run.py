@@ -23,7 +23,7 @@ def _by_rank(reading: str, gpus: str = f"group by (rank, uuid) ({_GPUS})") -> st
 
 
 def _mean(reading: str) -> str:
-    return f"avg(max by (uuid) ({reading}) and on (uuid) ({_GPUS}))"
+    return f"avg({reading} and on (uuid) ({_GPUS}))"
 
 
 def _smoothed(query: str) -> str:
@@ -152,6 +152,8 @@ def _basis() -> list[object]:
     trained = f"""
         sum(last_over_time(perfd_run_trained_tokens[$__range]) * {share})
         / clamp_max(sum({share}), 1)"""
+    # A daemon that restarted has lost the earlier attempts, which Prometheus still has.
+    counted = f"sum(increase(perfd_local_tokens_total[$__range])) > ({trained})"
     estimated = "last_over_time(perfd_run_trained_estimated[$__range])"
     is_exact = f"max({estimated}) == 0 and count({estimated}) == 1"
     shared_name = labelled("run:perfd_coverage:ratio > 1", "kind", "duplicate_rank")
@@ -193,7 +195,7 @@ def _basis() -> list[object]:
             "As the daemons in the range last heard. Exact only if one heard all of one attempt.",
             mine(
                 f"""{labelled(f"{trained} and {is_exact}", "total", "exact")}
-                or on () {labelled(trained, "total", "estimated")}"""
+                or on () {labelled(f"{counted} or {trained}", "total", "estimated")}"""
             ),
             "sishort",
             decimals=1,
