@@ -7,7 +7,7 @@ export PATH := $(BIN):$(PATH)
 
 WEB := tests/grafana/web
 
-.PHONY: demo test test-gpu test-image lint docs dashboards preview clean
+.PHONY: demo test test-gpu test-image bench lint docs dashboards preview clean
 
 demo: $(VENV)/installed
 	@ranks=$$($(BIN)/python -c 'import torch; print(torch.cuda.device_count() or 2)'); set -x; \
@@ -23,6 +23,9 @@ test-gpu: $(VENV)/installed
 test-image: $(VENV)/installed
 	$(BIN)/pytest tests/image
 
+bench: $(VENV)/installed
+	$(BIN)/python benchmarks/flops_batch.py
+
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -33,6 +36,7 @@ lint: $(VENV)/installed
 docs: $(VENV)/installed
 	$(BIN)/python -m perfd.metrics.reference > docs/metrics.md
 	$(BIN)/python -m tests.metrics.golden > tests/metrics/golden.prom
+	$(BIN)/python -m tests.flops.published > docs/published.md
 
 dashboards: $(VENV)/installed
 	$(BIN)/python -m tools.dashboards grafana/dashboards

@@ -61,18 +61,6 @@ def flops_per_token(layers, width, length):
     return 6 * weights + 12 * layers * width * length // 2
 
 
-def measure_cpu_tflops(size=1024, seconds=1.0):
-    """The fastest fp32 matmul that any rank sees, with the threads that it will train on."""
-    a, b, out = (torch.randn(size, size) for _ in range(3))
-    fastest, until = float("inf"), time.perf_counter() + seconds
-    while (started := time.perf_counter()) < until:
-        torch.mm(a, b, out=out)
-        fastest = min(fastest, time.perf_counter() - started)
-    tflops = torch.tensor(2 * size**3 / fastest / 1e12)
-    dist.all_reduce(tflops, dist.ReduceOp.MAX)
-    return tflops.item()
-
-
 def load_text():
     files = sorted(Path(argparse.__file__).parent.glob("*.py"))
     return torch.frombuffer(bytearray(b"".join(f.read_bytes() for f in files)), dtype=torch.uint8)
@@ -82,10 +70,8 @@ def train(arguments, device):
     rank, on_gpu = dist.get_rank(), device.type == "cuda"
     layers, width, length, batch = (8, 768, 512, 16) if on_gpu else (2, 256, 128, 8)
     use_bf16 = on_gpu and torch.cuda.get_device_capability()[0] >= 8
-    peak_tflops = None if on_gpu else measure_cpu_tflops()  # perfd knows a GPU's
-    perfd.client.init(
-        precision="bf16" if use_bf16 else "fp32", peak_tflops=peak_tflops, attention="causal"
-    )
+    peak = {} if on_gpu else {"peak_tflops": "measure", "device_name": "cpu"}  # perfd knows a GPU's
+    perfd.client.init(precision="bf16" if use_bf16 else "fp32", attention="causal", **peak)
 
     torch.manual_seed(rank)
     text, offsets = load_text().to(device), torch.arange(length + 1, device=device)
@@ -124,7 +110,7 @@ def train(arguments, device):
         record = {
             "tokens_per_step": tokens,
             "flops_per_step": flops,
-            "peak_tflops": peak_tflops,
+            "peak_flops_per_second": perfd.client.stats().get("device_peak_flops_per_second"),
             "step_ends": step_ends,
             "loss": loss.item(),
         }

@@ -1,6 +1,20 @@
 """perfd: how much of your GPUs' peak does training work."""
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from perfd import client
 from perfd._version import __version__
 
-__all__ = ["__version__", "client"]
+if TYPE_CHECKING:
+    from perfd import flops
+
+__all__ = ["__version__", "client", "flops"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """A trainer that counts its own FLOPs does not pay for importing perfd.flops."""
+    if name == "flops":
+        return importlib.import_module("perfd.flops")
+    raise AttributeError(f"module 'perfd' has no attribute {name!r}")

@@ -174,6 +174,7 @@ class Snapshot(_Strict):
         ge=MIN_PEAK_TFLOPS,
         le=MAX_PEAK_TFLOPS,
     )
+    peak_measured: bool = described("Whether `peak_tflops` comes from timing matmuls.", False)
     attention: str | None = described("The attention convention that `flops` follows.", None)
     total_steps: int | None = described("The step at which it ends.", None, ge=1, le=MAX_INTEGER)
 

@@ -9,7 +9,7 @@ class Meter:
     """Remembers how much of one process's totals is in the counters."""
 
     def __init__(self) -> None:
-        self._tokens = self._padding_tokens = 0.0
+        self._tokens = self._padding_tokens = self._samples = 0.0
         self._timed = Span()
         self._charged_ahead_seconds = 0.0  # of the interval that is still open
 
@@ -26,7 +26,9 @@ class Meter:
         total, shared_by = process.snapshot.total, process.snapshot.shared_by
         counters.tokens += (total.tokens - self._tokens) / shared_by
         counters.padding_tokens += (total.padding_tokens - self._padding_tokens) / shared_by
+        counters.samples += (total.samples - self._samples) / shared_by
         self._tokens, self._padding_tokens = total.tokens, total.padding_tokens
+        self._samples = total.samples
 
     def count_flops(self, process: Process, counters: Counters) -> float:
         """Advance FLOPs and capacity together. Return the rank's new model FLOPs."""

@@ -9,7 +9,7 @@ State = Literal[
     "failed", "silent", "paused", "stalled", "starting", "running", "exited", "finished"
 ]
 STATES: tuple[State, ...] = get_args(State)  # worst first
-PeakSource = Literal["client", "file", "table", "node", "unknown"]
+PeakSource = Literal["client", "file", "table", "node", "measured", "unknown"]
 FindingKind = Literal["unknown_peak", "implausible_mfu", "ambiguous_scope", "duplicate_rank"]
 
 
@@ -73,6 +73,7 @@ class Counters:
 
     tokens: float = 0.0
     padding_tokens: float = 0.0
+    samples: float = 0.0
     model_flops: float = 0.0
     padding_flops: float = 0.0
     recompute_flops: float = 0.0

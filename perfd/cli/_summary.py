@@ -23,6 +23,7 @@ _PEAK_SOURCES = {
     "file": "from the peaks file",
     "table": "from the built-in table",
     "node": "from the built-in table, by this node's GPUs",
+    "measured": "measured, so this MFU is higher than against a datasheet",
 }
 
 

@@ -5,10 +5,11 @@ import contextlib
 import os
 import shlex
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
+from perfd.cli._arguments import within
 from perfd.cli._daemon import StopSignals, add_flags, given_flags, settings_from
 from perfd.cli._messages import CommandError, say
 from perfd.client._http import Connection, DaemonError
@@ -26,24 +27,11 @@ _HISTORY_INTERVAL_SECONDS = 10.0  # between snapshots: quicker to make, and sile
 _TIMEOUT_SECONDS = 3.0
 
 
-def _within(low: float, high: float, kind: Callable[[str], float]) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        with contextlib.suppress(ValueError):
-            if low <= (number := kind(text)) <= high:
-                return number
-        whole = "whole " if kind is int else ""
-        raise argparse.ArgumentTypeError(
-            f"must be a {whole}number from {low:g} to {high:g}, not {text!r}"
-        )
-
-    return parse
-
-
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "--nodes",
-        type=_within(3, 64, int),
+        type=within(3, 64, int),
         default=4,
         metavar="N",
         help="nodes of 8 GPUs; all but one hold the large run (default: 4)",
@@ -51,7 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--central", action="store_true", help="add a daemon that hears every rank")
     add(
         "--skip",
-        type=_within(0, 59, float),
+        type=within(0, 59, float),
         metavar="MINUTES",
         help="start this far into the hour's script",
     )
@@ -59,7 +47,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--history", metavar="FILE", help="write the past here for promtool to backfill, and end")
     add(
         "--hours",
-        type=_within(0.01, 168, float),
+        type=within(0.01, 168, float),
         help=f"how much history, up to now (default: {_DEFAULT_HOURS})",
     )
     add_flags(parser, "settings of its daemons, which take one port each from --listen upwards")

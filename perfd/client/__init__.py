@@ -10,7 +10,7 @@ device. The functions act on one Client for the whole process.
 import os
 import threading
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Literal
 
 from perfd.client._client import Client
 from perfd.protocol import Scope
@@ -49,7 +49,7 @@ def init(
     devices: int | None = None,
     device_name: str | None = None,
     precision: object = None,
-    peak_tflops: float | None = None,
+    peak_tflops: float | Literal["measure"] | None = None,
     total_steps: int | None = None,
     warmup_steps: int | None = None,
     attention: str | None = None,

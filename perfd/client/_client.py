@@ -7,13 +7,15 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
+from perfd.calibration import Measurement
 from perfd.client import _lifecycle
-from perfd.client._complaints import Complaints
+from perfd.client._complaints import Complaints, warn
 from perfd.client._device import Device, find_device
 from perfd.client._identity import Identity, identify
 from perfd.client._launchers import Place
+from perfd.client._measuring import measure_peak
 from perfd.client._naming import in_worker_process
 from perfd.client._options import Options, resolve
 from perfd.client._recorder import Recorder
@@ -38,7 +40,8 @@ class Client:
         devices: Devices that each process drives. Default: 1.
         device_name: The name to look the peak up by. Default: torch's or the driver's.
         precision: The peak to rate against. Default: bf16, or fp16 on devices without it.
-        peak_tflops: Dense TFLOP/s of one device, in place of the daemon's tables.
+        peak_tflops: Dense TFLOP/s of one device, in place of the daemon's tables. "measure"
+            times matmuls on this rank's device now, for about 3 seconds.
         total_steps: The step at which the run ends, for its ETA.
         warmup_steps: Steps left out of every rate. Default: 1.
         attention: A label for the attention convention that `flops` follows.
@@ -46,6 +49,8 @@ class Client:
     Raises:
         TypeError, ValueError: An argument is wrong. No method raises after that.
     """
+
+    _measurement: Measurement | None
 
     def __init__(
         self,
@@ -59,7 +64,7 @@ class Client:
         devices: int | None = None,
         device_name: str | None = None,
         precision: object = None,
-        peak_tflops: float | None = None,
+        peak_tflops: float | Literal["measure"] | None = None,
         total_steps: int | None = None,
         warmup_steps: int | None = None,
         attention: str | None = None,
@@ -67,6 +72,10 @@ class Client:
         arguments = dict(locals())
         del arguments["self"]
         self._set_up(resolve(arguments, os.environ))
+        if self._options.peak_tflops == "measure" and not self._options.disabled:
+            with self._guard("measuring the peak"):
+                self._measurement = measure_peak(self._options)
+                self._start_afresh()  # so that the time it took is not the run's
         # A spawned DataLoader worker runs a module-level init() again, and is no rank.
         if not self._options.disabled and not in_worker_process():
             with self._guard("init()"):
@@ -77,11 +86,14 @@ class Client:
         """The client behind a bare report(), which has no start to time a first step from."""
         client = cls.__new__(cls)
         client._set_up(_needing_warmup(resolve({}, os.environ)))
+        if client._options.peak_tflops == "measure" and not client._options.disabled:
+            warn("the peak is not measured: only init() does that, since training may have begun")
         return client
 
     def _set_up(self, options: Options) -> None:
         self._options = options
         self._ended = False
+        self._measurement = None
         self._start_afresh()
         _lifecycle.enroll(self)
 
@@ -89,7 +101,11 @@ class Client:
         self._lock = threading.RLock()
         self._complaints = Complaints(self._options.strict)
         self._recorder = Recorder(
-            self._options, Identity("", Place()), self._find_device, time.monotonic
+            self._options,
+            Identity("", Place()),
+            self._find_device,
+            time.monotonic,
+            self._measurement,
         )
         self._sender: Sender | None = None
         self._recording = False

@@ -19,7 +19,8 @@ _DLPACK_CPU = 1
 def to_number(index: int, value: Any) -> float:
     """Convert the count at `index` of NAMES, or raise with the reason. Never waits."""
     if type(value) is not int and type(value) is not float:
-        value = _unwrap(value)
+        is_labelled = isinstance(value, int) and type(value) is not bool  # as by perfd.flops
+        value = int(value) if is_labelled else _unwrap(value)
     if not 0 <= value <= _LIMITS[index]:  # NaN fails this too
         shown = f"{value:g}" if abs(value) < 1e300 or type(value) is float else "a larger one"
         raise ValueError(f"it must be a number from 0 to {_LIMITS[index]:g}, not {shown}")

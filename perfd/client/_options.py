@@ -4,7 +4,7 @@ import contextlib
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from perfd import protocol
@@ -22,7 +22,7 @@ class Options:
     devices: int = 1
     device_name: str | None = None
     precision: protocol.Precision | None = None
-    peak_tflops: float | None = None
+    peak_tflops: float | Literal["measure"] | None = None
     total_steps: int | None = None
     warmup_steps: int = 1
     attention: str | None = None
@@ -49,8 +49,10 @@ def _text(value: object) -> str:
     return clean_text(value.strip())
 
 
-def _number(low: float, high: float, *, whole: bool = False, unit: str = "") -> Callable[..., Any]:
-    wanted = f"must be a {'whole ' * whole}number{unit} from {low:g} to {high:g}"
+def _number(
+    low: float, high: float, *, whole: bool = False, unit: str = "", other: str = ""
+) -> Callable[..., Any]:
+    wanted = f"must be a {'whole ' * whole}number{unit} from {low:g} to {high:g}{other}"
 
     def parse(value: object) -> float:
         if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
@@ -62,6 +64,15 @@ def _number(low: float, high: float, *, whole: bool = False, unit: str = "") -> 
         raise ValueError(wanted)
 
     return parse
+
+
+_tflops = _number(
+    protocol.MIN_PEAK_TFLOPS, protocol.MAX_PEAK_TFLOPS, unit=" of TFLOP/s", other=', or "measure"'
+)
+
+
+def _peak(value: object) -> Any:
+    return "measure" if str(value).strip().lower() == "measure" else _tflops(value)
 
 
 def _switch(value: object) -> bool:
@@ -101,7 +112,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "devices": _number(1, protocol.MAX_RANKS, whole=True),
     "device_name": _text,
     "precision": protocol.parse_precision,
-    "peak_tflops": _number(protocol.MIN_PEAK_TFLOPS, protocol.MAX_PEAK_TFLOPS, unit=" of TFLOP/s"),
+    "peak_tflops": _peak,
     "total_steps": _number(1, protocol.MAX_INTEGER, whole=True),
     "warmup_steps": _number(0, protocol.MAX_INTEGER, whole=True),
     "attention": _text,

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from perfd.calibration import Measurement
 from perfd.client._complaints import Complaints
 from perfd.client._counts import FLOPS, NAMES, Counts, Differences, TotalsDetector, to_number
 from perfd.client._deferred import DeferredReports, Unread, on_accelerator
@@ -18,6 +19,12 @@ from perfd.protocol import Snapshot, Status
 _DEVICE_CHECK_SECONDS = 1.0
 
 
+def _convention_of(flops: object) -> str | None:
+    """perfd.flops returns integers of a class that names it."""
+    convention = getattr(type(flops), "attention", None)
+    return convention if isinstance(convention, str) else None
+
+
 class Recorder:
     """Safe under threads. `snapshot` takes no lock, so the sender never holds up a trainer."""
 
@@ -27,12 +34,15 @@ class Recorder:
         identity: Identity,
         find_device: Callable[[], Device],
         clock: Callable[[], float],
+        measurement: Measurement | None = None,
     ) -> None:
         self.identity = identity  # may be replaced until the first report
         self.dropped_counts = 0
         self._options = options
         self._find_device = find_device
         self._clock = clock
+        self._measurement = measurement
+        self._attention = options.attention
         self._complaints = Complaints(options.strict)
         self._lock = threading.RLock()  # re-entrant: a signal handler may call the client
 
@@ -58,6 +68,8 @@ class Recorder:
             now = self._clock()
             if now >= self._device_check_at:
                 self._check_device(now)
+            if self._reported_at is None and self._attention is None:
+                self._attention = _convention_of(values[FLOPS])
             counts = self._read(values)
             self._reported_at = now
             if self._deferred.waiting or any(map(on_accelerator, counts)):
@@ -110,8 +122,20 @@ class Recorder:
         except Exception as error:
             self._device = Device("unknown")  # not None: the daemon must not guess instead
             self._complaints.unexpected("finding the device", error)
+        if self._measurement and not self._measured_here(self._device):
+            self._complaints.once(
+                "measured",
+                f"the peak was measured on {self._measurement.device_name}, and is not used while "
+                f'this rank trains on {self._device.name}. For the CPU, say device_name="cpu"',
+            )
         if self._device.name in (None, CPU.name):
             self._device_check_at = now + _DEVICE_CHECK_SECONDS
+
+    def _measured_here(self, device: Device) -> Measurement | None:
+        measurement = self._measurement
+        return (
+            measurement if measurement and device.name in (None, measurement.device_name) else None
+        )
 
     def begin_pause(self) -> None:
         with self._lock:
@@ -133,6 +157,8 @@ class Recorder:
         device, identity, options = self._device, self.identity, self._options
         now = self._clock()
         since_report, in_pause, since_pause = (None if at is None else now - at for at in moments)
+        given = None if isinstance(options.peak_tflops, str) else options.peak_tflops
+        measured = self._measured_here(device)
         return Snapshot(
             run=identity.run,
             client_id=self._client_id,
@@ -154,9 +180,10 @@ class Recorder:
             device_name=options.device_name or device.name,
             device_uuids=device.uuids,
             device_units=device.units,
-            precision=options.precision,
-            peak_tflops=options.peak_tflops,
-            attention=options.attention,
+            precision=measured.precision if measured else options.precision,
+            peak_tflops=measured.tflops if measured else given,
+            peak_measured=measured is not None,
+            attention=self._attention,
             total_steps=options.total_steps,
             seconds_since_report=since_report,
             pause_seconds=in_pause,

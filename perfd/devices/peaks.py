@@ -27,6 +27,7 @@ class PeaksFileError(ValueError):
 class Peaks:
     tflops: Mapping[Precision, float]
     units: int | None = None  # the compute units that those peaks are for
+    measured: bool = False  # as by `perfd calibrate`
 
 
 PeakTable = Mapping[str, Peaks]  # by name_key
@@ -73,11 +74,13 @@ def _read_tables(document: dict[str, Any]) -> PeakTable:
         header = f"[{json.dumps(name, ensure_ascii=False)}]"
         if not isinstance(entries, dict):
             raise PeaksFileError(f"{name} is not a device's table. {_EXAMPLE}")
+        if type(measured := entries.pop("measured", False)) is not bool:
+            raise PeaksFileError(f"{header} measured must be true or false, without quotes")
         if not entries or not name_key(name):
             raise PeaksFileError(f"{header} needs a name and at least one peak. {_EXAMPLE}")
         if name_key(name) in table:
             raise PeaksFileError(f'{header} is there twice (case and a leading "NVIDIA" aside)')
-        table[name_key(name)] = Peaks(_read_peaks(header, entries))
+        table[name_key(name)] = Peaks(_read_peaks(header, entries), measured=measured)
     return table
 
 

@@ -10,7 +10,7 @@ from perfd.devices.peaks import Peaks, PeakTable, built_in_peaks, name_key
 from perfd.devices.readings import Gpu
 from perfd.protocol import Precision, Snapshot
 
-Source = Literal["client", "file", "table", "node", "unknown"]
+Source = Literal["client", "file", "table", "node", "measured", "unknown"]
 
 _WHOLE_UUID = re.compile(r"(GPU|MIG)-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _NO_PEAKS = Peaks({})
@@ -55,9 +55,12 @@ class Rater:
 
         source: Source
         if snapshot.peak_tflops is not None:
-            tflops, source = snapshot.peak_tflops, "client"
+            tflops, source = (
+                snapshot.peak_tflops,
+                "measured" if snapshot.peak_measured else "client",
+            )
         elif precision in in_file.tflops:
-            tflops, source = in_file.tflops[precision], "file"
+            tflops, source = in_file.tflops[precision], "measured" if in_file.measured else "file"
         elif precision in in_table.tflops:
             tflops, source = in_table.tflops[precision], "table" if snapshot.device_name else "node"
             if in_table.units and snapshot.device_units:

@@ -124,6 +124,7 @@ _LOCAL = Group(
         ),
         _counter("tokens", "Tokens without padding, warm-up included."),
         _counter("padding_tokens", "Padding positions, warm-up included."),
+        _counter("samples", "Samples that were reported, warm-up included."),
         _counter("model_flops", "Model FLOPs after warm-up, where the peak is known."),
         _counter("padding_flops", "FLOPs on padding after warm-up, where the peak is known."),
         _counter("recompute_flops", "FLOPs recomputed after warm-up, where the peak is known."),

@@ -32,7 +32,7 @@ def test_prometheus_holds_the_tokens_and_the_mfu_that_the_trainer_counted(serve,
         tokens = sum(len(rank["step_ends"]) * rank["tokens_per_step"] for rank in ranks)
         flops = sum((len(rank["step_ends"]) - 1) * rank["flops_per_step"] for rank in ranks)
         capacity = sum(
-            (rank["step_ends"][-1] - rank["step_ends"][0]) * rank["peak_tflops"] * 1e12
+            (rank["step_ends"][-1] - rank["step_ends"][0]) * rank["peak_flops_per_second"]
             for rank in ranks
         )
         assert prometheus.query("perfd_run_trained_tokens") == [tokens]

@@ -4,6 +4,7 @@ import pytest
 import torch
 from pytest import approx
 
+import perfd
 from tests.support.processes import run_python
 
 
@@ -108,3 +109,41 @@ def test_a_large_bf16_matmul_loop_reads_a_plausible_mfu(train):
     assert overall["model_flops_per_second"] == approx(float(train.output), rel=0.01)
     assert view["peak_source"] == "table", view["findings"]
     assert 0.4 < overall["mfu_ratio"] < 1.15  # GeForce cards boost above their rated clock
+
+
+def test_a_batchs_lengths_are_counted_on_the_device_without_a_sync(train):
+    view = train("""
+        import torch, perfd
+        model = perfd.flops.from_config({"model_type": "mistral"})
+        lengths = torch.tensor([8192, 100], device="cuda")
+        torch.cuda.set_sync_debug_mode("error")
+        perfd.client.report(1, **model.batch(lengths, padded_to=8192))
+        perfd.client.finish()
+        print(model.batch([8192, 100])["flops"])
+    """)
+    assert (view["trained_tokens"], view["trained_flops"]) == (8292, approx(int(train.output)))
+
+
+def test_a_measured_peak_lies_below_the_tables_and_leaves_no_trace(train):
+    view = train("""
+        import torch, perfd
+        from perfd.devices.peaks import built_in_peaks, name_key
+        state = torch.cuda.get_rng_state()
+        perfd.client.init(peak_tflops="measure", precision="fp16")
+        assert torch.equal(state, torch.cuda.get_rng_state())
+        assert torch.cuda.memory_reserved() < 2**28
+        weights = torch.ones(8, device="cuda")
+        perfd.client.report(1, 1, 1)
+        peaks = built_in_peaks().get(name_key(torch.cuda.get_device_name()))
+        print(peaks.tflops["fp16"] if peaks else 0)
+    """)
+    assert view["peak_source"] == "measured"
+    if datasheet := float(train.output) * 1e12:
+        assert 0.4 < view["device_peak_flops_per_second"] / datasheet < 1.15
+
+
+def test_fused_attention_counts_as_three_forward_passes():
+    query = torch.randn(2, 4, 128, 64, device="cuda", dtype=torch.float16, requires_grad=True)
+    attend = torch.nn.functional.scaled_dot_product_attention
+    counted = perfd.flops.count(lambda: attend(query, query, query).sum().backward())
+    assert counted == 3 * 4 * 2 * 4 * 128 * 128 * 64

@@ -1,0 +1,36 @@
+"""The CPU time of `Model.batch()` for 8 documents, beside a plain loop over `per_token()`."""
+
+import time
+import timeit
+
+import perfd
+
+LENGTHS = [4096, 3000, 2048, 1700, 1024, 600, 256, 31]
+CASES = {
+    "llama": ({"model_type": "llama"}, {}),
+    "deepseek_v3, padded": ({"model_type": "deepseek_v3"}, {"padded_to": 4096}),
+    "gpt_oss (a window), padded": ({"model_type": "gpt_oss"}, {"padded_to": 4096}),
+    "llava, 8 images": ({"model_type": "llava"}, {"images": 8}),
+    "qwen2_5_vl, 8 images": ({"model_type": "qwen2_5_vl"}, {"images": [(1, 32, 20)] * 8}),
+}
+
+
+CALLS, ROUNDS = 200, 300
+
+
+def compare(model, options):
+    """The fastest of many short rounds, taken in turn, since a shared machine's speed varies."""
+    calls = (
+        lambda: model.batch(LENGTHS, **options),
+        lambda: sum(n * model.per_token(n) for n in LENGTHS),
+    )
+    timers = [timeit.Timer(call, timer=time.process_time) for call in calls]
+    rounds = [[timer.timeit(CALLS) for timer in timers] for _ in range(ROUNDS)]
+    return [min(column) / CALLS * 1e6 for column in zip(*rounds, strict=True)]
+
+
+if __name__ == "__main__":
+    print(f"{'':28}{'batch()':>10}{'loop':>10}{'ratio':>8}")
+    for name, (config, options) in CASES.items():
+        ours, loop = compare(perfd.flops.from_config(config, recompute="full"), options)
+        print(f"{name:28}{ours:7.1f} µs{loop:7.1f} µs{ours / loop:8.2f}")

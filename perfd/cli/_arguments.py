@@ -1,0 +1,27 @@
+"""Types for argparse that say what they want."""
+
+import argparse
+import contextlib
+from collections.abc import Callable
+
+from perfd.protocol import Precision, parse_precision
+
+
+def within(low: float, high: float, kind: Callable[[str], float]) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if low <= (number := kind(text)) <= high:
+                return number
+        whole = "whole " if kind is int else ""
+        raise argparse.ArgumentTypeError(
+            f"must be a {whole}number from {low:g} to {high:g}, not {text!r}"
+        )
+
+    return parse
+
+
+def precision(text: str) -> Precision:
+    try:
+        return parse_precision(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{error}, not {text!r}") from None

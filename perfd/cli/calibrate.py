@@ -1,0 +1,93 @@
+"""Measure this device's peak by timing matmuls, and print an entry for --peaks."""
+
+import argparse
+import importlib.util
+import json
+import sys
+from functools import partial
+from typing import Any
+
+from perfd import calibration
+from perfd.cli._arguments import precision, within
+from perfd.cli._messages import CommandError, say
+
+_BAR_WIDTH = 30
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--device", help="such as cuda:1, npu or cpu (default: the first accelerator, or the CPU)")
+    add(
+        "--precision",
+        type=precision,
+        action="append",
+        help="measure only this; may be repeated (default: all that the device has)",
+    )
+    add(
+        "--seconds",
+        type=within(0.01, 600, float),
+        default=calibration.SECONDS,
+        help=f"for each precision (default: {calibration.SECONDS:g})",
+    )
+
+
+def main(arguments: argparse.Namespace) -> int:
+    torch = _import_torch()
+    device = _choose_device(torch, arguments.device)
+    measurements = []
+    for name in dict.fromkeys(arguments.precision or calibration.precisions(torch, device)):
+        try:
+            each = calibration.measure(torch, device, name, arguments.seconds, partial(_bar, name))
+        except calibration.CalibrationError as error:
+            if arguments.precision:
+                raise CommandError(str(error), exit_code=1) from None
+            say(str(error))
+            continue
+        say(f"{name}: {each.tflops:.4g} TFLOP/s on {device}, at a size of {each.size}")
+        measurements.append(each)
+    if not measurements:
+        raise CommandError(f"nothing could be measured on {device}", exit_code=1)
+    print(f"[{json.dumps(measurements[0].device_name, ensure_ascii=False)}]")
+    print("measured = true")
+    for each in measurements:
+        print(f"{each.precision} = {each.tflops:.4g}")
+    return 0
+
+
+def _import_torch() -> Any:
+    try:
+        torch = importlib.import_module("torch")
+    except ImportError as error:
+        raise CommandError(
+            f"calibrating needs torch ({error}): run it where you train", exit_code=1
+        ) from None
+    if importlib.util.find_spec("torch_npu"):  # which adds torch.npu
+        importlib.import_module("torch_npu")
+    return torch
+
+
+def _choose_device(torch: Any, text: str | None) -> Any:
+    if text is None:
+        return calibration.find_device(torch)
+    kind, _, number = text.partition(":")
+    if text == "cpu":
+        return torch.device(text)
+    if kind not in calibration.KINDS or not (number.isdecimal() or text == kind):
+        kinds = ", ".join(calibration.KINDS)
+        raise CommandError(f"--device must be cpu or one of {kinds}, as in cuda:1, not {text!r}")
+    backend = getattr(torch, kind, None)
+    visible = backend.device_count() if backend and backend.is_available() else 0
+    if int(number or 0) >= visible:
+        raise CommandError(f"there is no {text}: torch sees {visible} {kind} devices", exit_code=1)
+    return torch.device(kind, int(number or 0))
+
+
+def _bar(name: str, share: float) -> None:
+    if sys.stderr.isatty():
+        bar = f"{name} [{'#' * round(share * _BAR_WIDTH):.<{_BAR_WIDTH}}] {share:4.0%}"
+        print(
+            f"\r{bar}" if share < 1 else f"\r{' ' * len(bar)}\r",
+            end="",
+            file=sys.stderr,
+            flush=True,
+        )

@@ -1,0 +1,32 @@
+"""`init(peak_tflops="measure")`: the one time that the client uses the device."""
+
+import os
+import sys
+
+from perfd import calibration
+from perfd.client._complaints import warn
+from perfd.client._launchers import find_place
+from perfd.client._options import Options
+
+_measured: dict[object, calibration.Measurement] = {}
+
+
+def measure_peak(options: Options) -> calibration.Measurement | None:
+    """Once per process, device and precision. None, with a warning, if it cannot be done."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing and getattr(multiprocessing.current_process(), "_inheriting", False):
+        return None  # a spawned DataLoader worker, running a module-level init() again
+    torch = sys.modules.get("torch")
+    if torch is None:
+        warn("the peak is not measured: import torch before init()")
+        return None
+    device = torch.device("cpu")
+    if options.device_name != "cpu":
+        device = calibration.find_device(torch, find_place(os.environ).local_rank or 0)
+    key = device, options.precision or calibration.precisions(torch, device)[0]
+    try:
+        if key not in _measured:
+            _measured[key] = calibration.measure(torch, *key)
+    except calibration.CalibrationError as error:
+        warn(f"the peak is not measured: {error}")
+    return _measured.get(key)

@@ -1,0 +1,12 @@
+"""Training FLOPs from a model's config. Only `count` needs more than the standard library.
+
+model = perfd.flops.from_config("path/to/config.json")
+perfd.client.report(step, **model.batch(lengths))
+"""
+
+from perfd.flops._config import ConfigError
+from perfd.flops._count import count
+from perfd.flops._families import MODEL_TYPES
+from perfd.flops._model import Model, from_config
+
+__all__ = ["MODEL_TYPES", "ConfigError", "Model", "count", "from_config"]

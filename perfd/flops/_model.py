@@ -1,0 +1,256 @@
+"""From a config to a model's costs, and from a batch's lengths to its work."""
+
+from collections.abc import Collection, Iterable
+from operator import index, mul
+from typing import Any, Literal, get_args
+
+from perfd.flops import _families
+from perfd.flops._config import COUNT_INSTEAD, Config
+from perfd.flops._images import ImageCosts, ImageWork
+from perfd.flops._labelled import CausalFlops, FullFlops
+from perfd.flops._numbers import is_on_a_device, whole_numbers, widened
+from perfd.flops._shapes import Block, Language, Linear
+from perfd.flops._training import FREEZABLE, Cost, Lora, Pass, Plan, Recompute
+
+Attention = Literal["causal", "full"]
+
+_WITH_LM_HEAD = ("LM", "Generation", "PreTraining", "DoubleHeads")
+_MOST_MTP_LAYERS = 100
+
+
+def from_config(
+    config: object,
+    attention: Attention = "causal",
+    recompute: Recompute = "none",
+    *,
+    early_stop: bool = False,
+    lora: object = None,
+    frozen: str | Collection[str] = (),
+    frozen_layers: int = 0,
+    mtp: bool | int = False,
+    lm_head: bool | None = None,
+) -> "Model":
+    """The FLOPs of training the model that a Hugging Face config describes.
+
+    Args:
+        config: A config object, a dict, or the path of a config.json or of its folder.
+        attention: "causal" charges what the masks and windows leave. "full" charges every pair.
+        recompute: What runs again for the backward pass: "none", "core_attn", "full_attn", "full".
+        early_stop: "full" ends each layer early, as torch's does with use_reentrant=False.
+        lora: A rank, for all linears; or PEFT's LoraConfig, as an object, dict, file or folder.
+        frozen: Any of "embeddings", "head", "language", "vision" and "projector".
+        frozen_layers: How many of the language model's first layers are frozen.
+        mtp: The multi-token prediction layers that are really run. True takes the config's number.
+        lm_head: Whether the vocabulary's head is run. Default: as `architectures` says, else yes.
+
+    Raises:
+        ConfigError: The config is broken, or its model has no formula.
+        ValueError: Another argument is wrong.
+    """
+    frozen = {frozen} if isinstance(frozen, str) else set(frozen)
+    _choose("attention", [attention], get_args(Attention))
+    _choose("recompute", [recompute], get_args(Recompute))
+    _choose("frozen", frozen, FREEZABLE)
+    whole = Config.load(config, "config.json")
+    text, language, tower = _families.read(whole)
+    if not 0 <= index(frozen_layers) <= len(language.layers):
+        raise ValueError(f"frozen_layers must be from 0 to {len(language.layers)}")
+    is_tied = whole.switch("tie_word_embeddings") or text.switch("tie_word_embeddings")
+    if is_tied and frozen & {"embeddings", "head"}:
+        frozen |= {"embeddings", "head"}
+    plan = Plan(recompute, early_stop, None if lora is None else Lora(lora), frozen, frozen_layers)
+
+    if lm_head is None:
+        names = whole.texts("architectures")
+        lm_head = not names or any(word in names[0] for word in _WITH_LM_HEAD)
+    depth = text.size("num_nextn_predict_layers") if mtp is True else index(mtp)
+    if not 0 <= depth <= _MOST_MTP_LAYERS:
+        raise ValueError(f"mtp must be true, or from 0 to {_MOST_MTP_LAYERS}")
+    blocks = [*language.layers, *[language.head] * lm_head, *_mtp_module(language) * depth]
+
+    seeing = Pass(plan, tower.blocks if tower else (), has_gradient=False)
+    reading = Pass(plan, blocks, has_gradient=plan.trains_embeddings or seeing.has_gradient)
+    if plan.lora and not seeing.adapters + reading.adapters:
+        raise plan.lora.config.error("target_modules", "matches no module that is not frozen")
+    image_costs = ImageCosts(tower, seeing) if tower else None
+    return Model(whole.text("model_type"), attention, language, reading, image_costs)
+
+
+def _choose(name: str, given: Iterable[object], choices: Collection[str]) -> None:
+    for value in given:
+        if value not in choices:
+            raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def _mtp_module(language: Language) -> list[Block]:
+    """DeepSeek-V3's: the state and the next token's embedding go through a layer and the head."""
+    hidden = language.hidden_size
+    joining = Block([[Linear("eh_proj", 2 * hidden, hidden, "mlp")]])
+    return [joining, language.layers[-1], language.head]
+
+
+class Model:
+    """Made by `from_config`. All FLOPs are of the forward and the backward pass together."""
+
+    def __init__(
+        self,
+        model_type: str,
+        attention: Attention,
+        language: Language,
+        reading: Pass,
+        tower: ImageCosts | None,
+    ) -> None:
+        self.model_type = model_type
+        self.attention = attention
+        self.has_vision = tower is not None
+        # The sliding window, if it lowers the count.
+        self.window = language.window if attention == "causal" else None
+        self._labelled = CausalFlops if attention == "causal" else FullFlops
+        self._parts = reading.model.parts
+        self._tower = tower
+        halves = 2 if attention == "causal" and not language.is_bidirectional else 1
+
+        def rates(cost: Cost) -> tuple[int, int, int]:
+            # A window w leaves out (s - w)^2 of a document's s^2 pairs.
+            pair = (cost.pair + cost.windowed_pair) // halves
+            return cost.parts.total(), pair, cost.windowed_pair // halves
+
+        self._rates, self._recompute_rates = rates(reading.model), rates(reading.recomputed)
+
+    def __repr__(self) -> str:
+        return f"<perfd.flops.Model {self.model_type}, {self.attention} attention>"
+
+    def per_token(self, seq_len: int) -> float:
+        """Model FLOPs for each token of a document of this length. A tower's are left out."""
+        return sum(self.by_part(seq_len).values())
+
+    def by_part(self, seq_len: int) -> dict[str, float]:
+        """`per_token`, as attention_scores, attention_projections, mlp, experts and head."""
+        if index(seq_len) < 1:
+            raise ValueError("seq_len must be 1 or more")
+        _, pair, windowed = self._rates
+        length = int(seq_len)
+        scores = (pair * length**2 - windowed * self._beyond(length) ** 2) / length
+        return {"attention_scores": scores, **{k: float(v) for k, v in self._parts.items()}}
+
+    def batch(
+        self, lengths: Any, padded_to: int | None = None, *, padding: int = 0, images: Any = None
+    ) -> dict[str, Any]:
+        """A batch's work, as the arguments of `perfd.client.report`.
+
+        Args:
+            lengths: One for each document, image tokens included. A tensor on a GPU is not read:
+                the counts are then tensors too.
+            padded_to: Each document was run as a row of this many positions.
+            padding: Positions of padding at the ends of packed rows.
+            images: Their number for llava and gemma3. For Qwen-VL, a (t, h, w) grid for each.
+        """
+        if type(lengths) is not list and is_on_a_device(lengths):
+            return self._batch_on_a_device(lengths, padded_to, padding, images)
+        lengths = whole_numbers("lengths", lengths)
+        tokens, rows, longest = sum(lengths), len(lengths), max(lengths) if lengths else 0
+        if padding < 0:
+            raise ValueError("padding must not be negative")
+        if padded_to is not None and longest > padded_to:
+            raise ValueError(f"a length of {longest} is above padded_to, {padded_to}")
+        seen = None if images is None else self._images(images)
+        if seen and type(seen.tokens) is int and seen.tokens > tokens:
+            raise ValueError(
+                f"lengths must include the images' {seen.tokens} tokens, but add up to {tokens}"
+            )
+        beyond, window = 0, self.window
+        if window and longest > window:
+            for length in lengths:
+                if length > window:
+                    beyond += (length - window) * (length - window)
+        sums = tokens, sum(map(mul, lengths, lengths)), beyond
+        return self._work(sums, rows - lengths.count(0), rows, padded_to, padding, seen)
+
+    def _batch_on_a_device(
+        self, lengths: Any, padded_to: int | None, padding: int, images: Any
+    ) -> dict[str, Any]:
+        if lengths.ndim != 1:
+            raise TypeError("lengths must be a flat sequence of whole numbers")
+        exact = lengths.long()
+        beyond = (exact - self.window).clamp(min=0).square().sum() if self.window else 0
+        sums = exact.sum(), exact.square().sum(), beyond
+        rest = {"samples": (exact > 0).sum(), "rows": exact.numel(), "padded_to": padded_to}
+        return self.from_sums(*sums, **rest, padding=padding, images=images)
+
+    def from_sums(
+        self,
+        tokens: Any,
+        squares: Any,
+        squares_beyond_window: Any = None,
+        *,
+        samples: Any = 0,
+        rows: int | None = None,
+        padded_to: int | None = None,
+        padding: Any = 0,
+        images: Any = None,
+    ) -> dict[str, Any]:
+        """`batch`, from sums over the documents. Each may be a tensor, which is not read.
+
+        Args:
+            tokens: The sum of the lengths.
+            squares: The sum of their squares.
+            squares_beyond_window: The sum of max(length - self.window, 0)^2, if there is a window.
+            samples: The number of documents.
+            rows: How many rows of `padded_to` positions were run.
+        """
+        if self.window and squares_beyond_window is None:
+            raise ValueError(
+                f"this model has a window of {self.window}, so from_sums needs "
+                "squares_beyond_window: the sum of max(length - model.window, 0) ** 2"
+            )
+        if padded_to is not None and rows is None:
+            raise ValueError("padded_to needs rows")
+        sums = tokens, squares, squares_beyond_window if self.window else 0
+        seen = None if images is None else self._images(images)
+        work = self._work(tuple(map(widened, sums)), samples, rows or 0, padded_to, padding, seen)
+        return {**work, "tokens": tokens}
+
+    def image_tokens(self, images: Any) -> Any:
+        """How many positions these images take in the language model."""
+        return self._images(images).tokens
+
+    def _beyond(self, length: int) -> int:
+        return length - self.window if self.window and length > self.window else 0
+
+    def _work(
+        self,
+        sums: tuple[Any, ...],
+        samples: Any,
+        rows: int,
+        padded_to: int | None,
+        padding: Any,
+        seen: ImageWork | None,
+    ) -> dict[str, Any]:
+        # This runs on every step of training, so the three products are written out.
+        tokens, squares, beyond = positions, run_squares, run_beyond = sums
+        if padded_to is not None:
+            n = index(padded_to)
+            positions, run_squares, run_beyond = rows * n, rows * n * n, rows * self._beyond(n) ** 2
+        positions = positions + (padding if type(padding) is int else widened(padding))
+        padding_tokens = positions - tokens
+        a, b, c = self._rates
+        flops = a * tokens + b * squares - c * beyond
+        # Differences first: the two totals may be floats that all but cancel.
+        padding_flops = a * padding_tokens + b * (run_squares - squares) - c * (run_beyond - beyond)
+        a, b, c = self._recompute_rates
+        recompute_flops = a * positions + b * run_squares - c * run_beyond
+        if seen:
+            flops, recompute_flops = flops + seen.flops, recompute_flops + seen.recompute_flops
+        return {
+            "tokens": tokens,
+            "flops": self._labelled(flops) if type(flops) is int else flops,
+            "padding_tokens": padding_tokens,
+            "padding_flops": padding_flops,
+            "recompute_flops": recompute_flops,
+            "samples": samples,
+        }
+
+    def _images(self, images: Any) -> ImageWork:
+        if self._tower is None:
+            raise ValueError(f"perfd knows no vision tower for {self.model_type}. {COUNT_INSTEAD}")
+        return self._tower.work(images)

@@ -1,0 +1,26 @@
+"""Counts as callers have them: Python's, numpy's, or tensors that must not be read."""
+
+from operator import index
+from typing import Any
+
+
+def is_on_a_device(values: Any) -> bool:
+    return getattr(getattr(values, "device", None), "type", "cpu") != "cpu"
+
+
+def whole_numbers(name: str, values: Any) -> list[int]:
+    """Python's own, which do not overflow."""
+    try:
+        numbers = list(map(index, values.tolist() if hasattr(values, "tolist") else values))
+    except TypeError:
+        raise TypeError(f"{name} must be a flat sequence of whole numbers") from None
+    if numbers and min(numbers) < 0:
+        raise ValueError(f"{name} must not be negative")
+    return numbers
+
+
+def widened(number: Any) -> Any:
+    """Safe to multiply by FLOPs. Fixed-width integers overflow, as may torch's default float."""
+    if type(number) is int:
+        return number
+    return number.float() if hasattr(number, "float") else number * 1.0

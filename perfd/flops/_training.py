@@ -1,0 +1,150 @@
+"""Which weights train, and so which matmuls of the backward pass are run."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from perfd.flops._config import Config
+from perfd.flops._shapes import Block, Linear, Scores, Stage
+
+Recompute = Literal["none", "core_attn", "full_attn", "full"]
+FREEZABLE = ("embeddings", "head", "language", "vision", "projector")
+
+_EMBEDDING_NAMES = ("embed_tokens", "wte", "embed_in", "word_embeddings", "tok_embeddings")
+
+
+class Lora:
+    """Matches module names as PEFT does."""
+
+    def __init__(self, given: object) -> None:
+        if type(given) is int:
+            given = {"r": given, "target_modules": "all-linear"}
+        self.config = config = Config.load(given, "adapter_config.json")
+        kind = config.get("peft_type")
+        if getattr(kind, "value", kind) not in (None, "LORA"):
+            config.refuse("peft_type")
+        config.refuse("use_dora", "rank_pattern", "target_parameters", "layer_replication")
+        self._rank = config.size("r")
+        self._layers = config.indices("layers_to_transform")
+        self._saved = config.texts("modules_to_save")
+        self._is_all = config.get("target_modules") == "all-linear"
+        self._targets, self._excluded = map(self._pattern, ("target_modules", "exclude_modules"))
+
+    def _pattern(self, key: str) -> re.Pattern[str]:
+        """A string is an expression for the whole name. A list holds endings."""
+        if not isinstance(given := self.config.get(key), str):
+            endings = "|".join(map(re.escape, self.config.texts(key)))
+            given = rf"(.*\.)?({endings})" if endings else ""
+        try:
+            return re.compile(given)
+        except re.error as error:
+            raise self.config.error(key, f"is no regular expression: {error}") from None
+
+    def saves(self, name: str) -> bool:
+        return any(f"{saved}." in f"{name}." for saved in self._saved)
+
+    def rank(self, linear: Linear, layer: int | None) -> int:
+        """0 for a linear without an adapter."""
+        is_target = linear.takes_lora if self._is_all else self._targets.fullmatch(linear.name)
+        is_left_out = self._excluded.fullmatch(linear.name) or self.saves(linear.name)
+        is_elsewhere = self._layers and layer not in self._layers
+        return self._rank if is_target and not is_left_out and not is_elsewhere else 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    recompute: Recompute
+    early_stop: bool
+    lora: Lora | None
+    frozen: Collection[str]
+    frozen_layers: int
+
+    @property
+    def trains_embeddings(self) -> bool:
+        if "embeddings" in self.frozen or "language" in self.frozen:
+            return False
+        return self.lora is None or any(map(self.lora.saves, _EMBEDDING_NAMES))
+
+    def of(self, linear: Linear, layer: int | None) -> tuple[bool, int]:
+        """Whether its own weights train, and its adapter's rank. What is frozen has neither."""
+        in_tower = linear.part in ("vision", "projector")
+        is_early = not in_tower and layer is not None and layer < self.frozen_layers
+        if linear.part in self.frozen or is_early or (not in_tower and "language" in self.frozen):
+            return False, 0
+        if self.lora is None:
+            return True, 0
+        return self.lora.saves(linear.name), self.lora.rank(linear, layer)
+
+
+@dataclass
+class Cost:
+    """FLOPs for each token or image, by part, and for each pair of a query and a key."""
+
+    parts: Counter[str] = field(default_factory=Counter)
+    pair: int = 0
+    windowed_pair: int = 0
+
+    def add(self, stage: Linear | Scores, flops: int) -> None:
+        if isinstance(stage, Linear):
+            self.parts[stage.part] += flops * stage.uses
+        elif stage.is_windowed:
+            self.windowed_pair += flops
+        else:
+            self.pair += flops
+
+
+class Pass:
+    """One step's walk over blocks, from the inputs to the loss."""
+
+    def __init__(self, plan: Plan, blocks: Sequence[Block], *, has_gradient: bool) -> None:
+        self.model, self.recomputed = Cost(), Cost()
+        self.adapters = 0
+        self._plan = plan
+        # Which of queries, keys and values come of something that trains, so that their gradient
+        # is needed. Outside attention it is all or none.
+        self._needed = set("qkv" if has_gradient else "")
+        for block in blocks:
+            forwards = [each for stage in block.stages for each in self._run(stage, block)]
+            if not self.has_gradient or block.layer is None or block.is_unused:
+                continue
+            if plan.early_stop and plan.recompute == "full" and block.ends_bare:
+                forwards.pop()  # the backward pass needs its input, but not its output
+            for stage, flops in forwards:
+                if self._is_recomputed(stage):
+                    self.recomputed.add(stage, flops)
+
+    @property
+    def has_gradient(self) -> bool:
+        return bool(self._needed)
+
+    def _run(self, stage: Stage, block: Block) -> Iterator[tuple[Linear | Scores, int]]:
+        """Add a stage to the model's cost, and yield the FLOPs of its forward matmuls."""
+        needed = set() if block.is_unused else set(self._needed)
+        if isinstance(stage, Scores):
+            keys, values = stage.key_width, stage.value_width
+            to_keys = len(needed & set("qk"))
+            backward = keys * to_keys + values * (("v" in needed) + (to_keys > 0))
+            self.model.add(stage, 2 * (keys + values + backward))
+            self._needed |= set("qkv" if needed else "")
+            yield stage, 2 * (keys + values)
+            return
+        for linear in stage:
+            trains, rank = self._plan.of(linear, block.layer)
+            base, a, b = linear.inputs * linear.outputs, linear.inputs * rank, rank * linear.outputs
+            to_inputs = bool(needed & set(linear.feeds)) or (trains and linear.follows_a_norm)
+            backward = base * trains + a + 2 * b + (base + a) * to_inputs
+            self.model.add(linear, 2 * (base + a + b + (0 if block.is_unused else backward)))
+            self.adapters += rank > 0
+            if (trains or rank) and not block.is_unused:
+                self._needed |= set(linear.feeds)
+            yield from ((linear, 2 * size) for size in (base, a, b) if size)
+
+    def _is_recomputed(self, stage: Linear | Scores) -> bool:
+        recompute = self._plan.recompute
+        if isinstance(stage, Scores):
+            return recompute != "none"
+        # A tower's linears are all of one part, but those of its attention are named so.
+        in_attention = stage.part == "attention_projections" or "attn." in stage.name
+        return recompute == "full" or (recompute == "full_attn" and in_attention)

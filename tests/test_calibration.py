@@ -1,0 +1,135 @@
+"""A measured peak: on the real CPU, with the time given where the figure matters."""
+
+import os
+import pty
+import subprocess
+
+import pytest
+import torch
+from pytest import approx
+
+from perfd import calibration
+from perfd.cli import main
+from perfd.client._device import Device
+from perfd.client._identity import Identity
+from perfd.client._launchers import Place
+from perfd.client._options import Options
+from perfd.client._recorder import Recorder
+from tests.support.processes import H100, PERFD, run_python
+
+CPU = torch.device("cpu")
+
+
+def test_the_figure_is_the_flops_over_the_time_once_the_device_has_caught_up(monkeypatch):
+    """A device of 0.1 TFLOP/s, whose work takes time only when it is waited for."""
+    now, queued, sizes = [0.0], [], []
+
+    class Backend:
+        device = staticmethod(lambda device: torch.no_grad())
+        empty_cache = staticmethod(queued.clear)
+        get_device_name = staticmethod(lambda device: "X1")
+        mem_get_info = staticmethod(lambda device: (12e6, 80e9))  # room for 512, not for 1024
+
+        @staticmethod
+        def synchronize(device):
+            now[0] += sum(queued)
+            queued.clear()
+
+    def matmul(torch, device, precision, size):
+        sizes.append(size)
+        return lambda: queued.append(2 * size**3 / 1e11)
+
+    monkeypatch.setattr(calibration, "_matmul", matmul)
+    monkeypatch.setattr(torch, "xpu", Backend)
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: torch.no_grad())
+    shares = []
+    result = calibration.measure(
+        torch, torch.device("xpu"), "bf16", 1, shares.append, lambda: now[0]
+    )
+    assert result == ("X1", "bf16", approx(0.1), 512)
+    assert (sizes, shares == sorted(shares), shares[-1]) == ([256, 512], True, 1)
+
+
+def test_it_leaves_the_random_state_alone_and_ignores_autocast(monkeypatch):
+    state, kinds, multiply = torch.get_rng_state(), set(), torch.mm
+    monkeypatch.setattr(torch, "mm", lambda *a, **k: kinds.add(multiply(*a, **k).dtype))
+    with torch.autocast("cpu"):
+        calibration.measure(torch, CPU, "fp32", 0.01)
+    assert kinds == {torch.float32}
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_its_entry_is_a_peaks_file_whose_runs_are_labelled(serve, tmp_path):
+    leader, terminal = pty.openpty()
+    command = [*PERFD, "calibrate", "--device=cpu", "--precision=fp32", "--seconds=0.2"]
+    entry = subprocess.run(command, stdout=subprocess.PIPE, stderr=terminal, check=True).stdout
+    assert b"fp32 [#" in os.read(leader, 4096)
+    for descriptor in (leader, terminal):
+        os.close(descriptor)
+    (tmp_path / "peaks.toml").write_bytes(entry)
+    daemon = serve("--peaks", tmp_path / "peaks.toml")
+    env = {**daemon.env, "PERFD_DEVICE_NAME": "cpu", "PERFD_PRECISION": "fp32"}
+    run_python("import perfd; perfd.client.report(1, 1, 1)", env)
+    (run,) = daemon.runs().values()
+    assert run["peak_source"] == "measured"
+    assert run["device_peak_flops_per_second"] == approx(float(entry.split()[-1]) * 1e12)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--device=gpu", "--device must be"),
+        ("--device=cuda:99", "no cuda:99"),
+        ("--precision=fp4", "fp4 cannot"),
+    ],
+)
+def test_a_mistake_gets_one_line(flags, cause, capsys):
+    assert main(["calibrate", flags]) > 0
+    output = capsys.readouterr()
+    assert (output.out, output.err.count("\n"), cause in output.err) == ("", 1, True)
+
+
+def test_init_measures_once_and_training_never(serve):
+    daemon = serve()
+    trainer = """
+        import torch, perfd
+        calls, multiply = [], torch.mm
+        torch.mm = lambda *arguments, **options: calls.append(multiply(*arguments, **options).shape)
+        perfd.client.init("first", peak_tflops="measure", device_name="cpu")
+        assert calls
+        calls.clear()
+        perfd.client.report(1, 1, 1)
+        perfd.client.init("second", peak_tflops="measure", device_name="cpu")
+        perfd.client.report(1, 1, 1)
+        assert not calls
+    """
+    run_python(trainer, daemon.env)
+    first, second = daemon.runs().values()
+    assert (second["peak_source"], second["precision"]) == ("measured", "fp32")
+    assert first["device_peak_flops_per_second"] == second["device_peak_flops_per_second"] > 0
+
+
+@pytest.mark.parametrize(
+    ("trainer", "reason"),
+    [
+        ("import torch", "only init() does that"),
+        ("perfd.client.init()", "import torch before init()"),
+        ("import torch; perfd.client.init(precision='fp4')", "fp4 cannot be measured"),
+    ],
+)
+def test_where_it_cannot_measure_it_says_why_and_training_goes_on(serve, trainer, reason):
+    daemon = serve()
+    code = f"import perfd; {trainer}; perfd.client.report(1, 1, 1)"
+    result = run_python(code, {**daemon.env, "PERFD_PEAK_TFLOPS": "measure"})
+    assert reason in result.stderr
+    assert daemon.scrape()("run_info", peak_source="unknown") == 1
+
+
+def test_a_gpus_peak_is_not_used_for_a_job_on_the_cpu(caplog):
+    measured = calibration.Measurement(H100, "bf16", 700, 8192)
+    for name, peak in ((H100, 700), ("cpu", None)):
+        parts = (Identity("job", Place()), lambda name=name: Device(name), lambda: 0.0, measured)
+        recorder = Recorder(Options(peak_tflops="measure"), *parts)
+        recorder.report((1, 1, 1, 0, 0, 0, 0))
+        assert recorder.snapshot().peak_tflops == peak
+    assert caplog.text.count("is not used") == 1
