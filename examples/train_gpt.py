@@ -70,8 +70,12 @@ def train(arguments, device):
     rank, on_gpu = dist.get_rank(), device.type == "cuda"
     layers, width, length, batch = (8, 768, 512, 16) if on_gpu else (2, 256, 128, 8)
     use_bf16 = on_gpu and torch.cuda.get_device_capability()[0] >= 8
-    peak = {} if on_gpu else {"peak_tflops": "measure", "device_name": "cpu"}  # perfd knows a GPU's
-    perfd.client.init(precision="bf16" if use_bf16 else "fp32", attention="causal", **peak)
+    perfd.client.init(
+        precision="bf16" if use_bf16 else "fp32",
+        device_name=None if on_gpu else "cpu",
+        peak_tflops=arguments.peak_tflops or (None if on_gpu else "measure"),  # perfd knows a GPU's
+        attention="causal",
+    )
 
     torch.manual_seed(rank)
     text, offsets = load_text().to(device), torch.arange(length + 1, device=device)
@@ -110,7 +114,6 @@ def train(arguments, device):
         record = {
             "tokens_per_step": tokens,
             "flops_per_step": flops,
-            "peak_flops_per_second": perfd.client.stats().get("device_peak_flops_per_second"),
             "step_ends": step_ends,
             "loss": loss.item(),
         }
@@ -121,6 +124,7 @@ def train(arguments, device):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seconds", type=float, default=25, help="how long to train")
+    parser.add_argument("--peak-tflops", type=float, help="of one device, if you know it")
     parser.add_argument("--record", type=Path, metavar="DIR", help="save each rank's own timings")
     arguments = parser.parse_args()
 

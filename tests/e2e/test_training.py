@@ -12,6 +12,7 @@ from tests.support.processes import ROOT, run, torchrun, wait_for
 from tests.support.prometheus import Prometheus
 
 EXAMPLE = ROOT / "examples/train_gpt.py"
+PEAK_TFLOPS = 0.5  # above any one CPU thread's
 MFU = """
     sum by (run) (increase(perfd_local_model_flops_total[10m]))
       / (sum by (run) (increase(perfd_local_capacity_flops_total[10m])) > 0)
@@ -23,7 +24,8 @@ def test_prometheus_holds_the_tokens_and_the_mfu_that_the_trainer_counted(serve,
     with Prometheus(tmp_path, daemon.address) as prometheus:
         wait_for(lambda: prometheus.query("up") == [1], seconds=60)
         env = {"PERFD_URL": daemon.url, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": 1}
-        result = run(torchrun(EXAMPLE, "--seconds", 12, "--record", tmp_path), env, timeout=300)
+        flags = ("--seconds", 12, "--peak-tflops", PEAK_TFLOPS, "--record", tmp_path)
+        result = run(torchrun(EXAMPLE, *flags), env, timeout=300)
         assert result.returncode == 0, result.stderr
         assert "perfd:" not in result.stderr
         wait_for(lambda: prometheus.query('perfd_run_state{state="finished"}') == [1])
@@ -32,8 +34,7 @@ def test_prometheus_holds_the_tokens_and_the_mfu_that_the_trainer_counted(serve,
         tokens = sum(len(rank["step_ends"]) * rank["tokens_per_step"] for rank in ranks)
         flops = sum((len(rank["step_ends"]) - 1) * rank["flops_per_step"] for rank in ranks)
         capacity = sum(
-            (rank["step_ends"][-1] - rank["step_ends"][0]) * rank["peak_flops_per_second"]
-            for rank in ranks
+            (rank["step_ends"][-1] - rank["step_ends"][0]) * PEAK_TFLOPS * 1e12 for rank in ranks
         )
         assert prometheus.query("perfd_run_trained_tokens") == [tokens]
         assert prometheus.query("sum(perfd_local_tokens_total)") == [tokens]
