@@ -18,19 +18,29 @@ CASES = {
 CALLS, ROUNDS = 200, 300
 
 
-def compare(model, options):
-    """The fastest of many short rounds, taken in turn, since a shared machine's speed varies."""
+def timers(model, options):
     calls = (
         lambda: model.batch(LENGTHS, **options),
         lambda: sum(n * model.per_token(n) for n in LENGTHS),
     )
-    timers = [timeit.Timer(call, timer=time.process_time) for call in calls]
-    rounds = [[timer.timeit(CALLS) for timer in timers] for _ in range(ROUNDS)]
-    return [min(column) / CALLS * 1e6 for column in zip(*rounds, strict=True)]
+    return [timeit.Timer(call, timer=time.process_time) for call in calls]
+
+
+def main():
+    """The fastest of many short rounds, taken in turn: a shared machine's speed varies."""
+    pairs = {
+        name: timers(perfd.flops.from_config(config, recompute="full"), options)
+        for name, (config, options) in CASES.items()
+    }
+    fastest = {timer: float("inf") for pair in pairs.values() for timer in pair}
+    for _ in range(ROUNDS):
+        for timer in fastest:
+            fastest[timer] = min(fastest[timer], timer.timeit(CALLS) / CALLS * 1e6)
+    print(f"{'':28}{'batch()':>10}{'loop':>10}{'ratio':>8}")
+    for name, pair in pairs.items():
+        ours, loop = (fastest[timer] for timer in pair)
+        print(f"{name:28}{ours:7.1f} µs{loop:7.1f} µs{ours / loop:8.2f}")
 
 
 if __name__ == "__main__":
-    print(f"{'':28}{'batch()':>10}{'loop':>10}{'ratio':>8}")
-    for name, (config, options) in CASES.items():
-        ours, loop = compare(perfd.flops.from_config(config, recompute="full"), options)
-        print(f"{name:28}{ours:7.1f} µs{loop:7.1f} µs{ours / loop:8.2f}")
+    main()

@@ -36,14 +36,23 @@ class Measurement(NamedTuple):
     size: int  # of the square matrices
 
 
-def find_device(torch: Any, index: int = 0) -> Any:
-    """The accelerator of this index, modulo those that are visible, or else the CPU."""
+def find_device(torch: Any, index: int | None = 0) -> Any:
+    """The accelerator in use, else that of this index modulo those visible, else the CPU.
+
+    None if there are several, and `index` is None.
+    """
     for kind in KINDS:
         backend: Any = getattr(torch, kind, None)
-        if backend is not None and backend.is_available():
-            # A process that has not chosen a device has 0 as its current one.
-            chosen = backend.is_initialized() and backend.current_device()
-            return torch.device(kind, chosen or index % backend.device_count())
+        if backend is None or not backend.is_available():
+            continue
+        if backend.is_initialized():
+            # A process that has not chosen a device also has 0 as its current one.
+            current = backend.current_device()
+            if current or index is None or backend.memory_reserved(0):
+                return torch.device(kind, current)
+        if index is None and backend.device_count() > 1:
+            return None
+        return torch.device(kind, (index or 0) % backend.device_count())
     return torch.device("cpu")
 
 

@@ -3,6 +3,7 @@
 import os
 import pty
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -133,3 +134,27 @@ def test_a_gpus_peak_is_not_used_for_a_job_on_the_cpu(caplog):
         recorder.report((1, 1, 1, 0, 0, 0, 0))
         assert recorder.snapshot().peak_tflops == peak
     assert caplog.text.count("is not used") == 1
+
+
+@pytest.mark.parametrize(
+    ("current", "reserved", "local_rank", "expected"),
+    [
+        (None, 0, 3, 3),
+        (None, 0, 5, 1),
+        (None, 0, None, None),  # as under mp.spawn, before set_device()
+        (2, 0, None, 2),
+        (2, 0, 3, 2),
+        (0, 0, 3, 3),
+        (0, 1, 3, 0),
+    ],
+)
+def test_a_rank_measures_its_own_gpu_or_none(current, reserved, local_rank, expected):
+    cuda = SimpleNamespace(
+        is_available=lambda: True,
+        device_count=lambda: 4,
+        is_initialized=lambda: current is not None,
+        current_device=lambda: current,
+        memory_reserved=lambda index: reserved,
+    )
+    stand_in = SimpleNamespace(cuda=cuda, device=lambda kind, index: index)
+    assert calibration.find_device(stand_in, local_rank) == expected

@@ -6,6 +6,7 @@ import sys
 from perfd import calibration
 from perfd.client._complaints import warn
 from perfd.client._launchers import find_place
+from perfd.client._naming import in_worker_process
 from perfd.client._options import Options
 
 _measured: dict[object, calibration.Measurement] = {}
@@ -22,7 +23,12 @@ def measure_peak(options: Options) -> calibration.Measurement | None:
         return None
     device = torch.device("cpu")
     if options.device_name != "cpu":
-        device = calibration.find_device(torch, find_place(os.environ).local_rank or 0)
+        place = find_place(os.environ)
+        is_alone = place.world_size == 1 and place.local_rank is None and not in_worker_process()
+        device = calibration.find_device(torch, 0 if is_alone else place.local_rank)
+    if device is None:  # to guess would put every rank on the first one
+        warn("the peak is not measured: choose this rank's device with set_device() before init()")
+        return None
     key = device, options.precision or calibration.precisions(torch, device)[0]
     try:
         if key not in _measured:

@@ -12,7 +12,7 @@ Shape = Sequence[int]
 Formula = Callable[..., int]  # takes an operator's arguments, with shapes in place of tensors
 
 _LOOKS_LIKE_A_MATMUL = re.compile(
-    r"attention|attn|rnn|lstm|gemm|matmul|(^|_)(tri|bi)?linear|conv(\dd|olution|_)"
+    r"attention|attn|rnn|lstm|gemm|matmul|(^|_)(trilinear|linear)(_|$)|conv(\dd|olution|_)"
     r"|(^|_)(add)?[bg]?mm(_|$)|transformer_encoder"
 )
 
@@ -32,6 +32,15 @@ def _grouped(left: Shape, right: Shape, *_: Any, **__: Any) -> int:
     return 2 * groups * left[-2] * left[-1] * right[-1]
 
 
+def _convolution_backward(
+    gradient: Shape, inputs: Shape, weight: Shape, *rest: Any, **_: Any
+) -> int:
+    """torch's own formula for the weight's gradient leaves out `groups`."""
+    is_transposed, wanted = rest[4], rest[7]
+    positions = inputs[0] * math.prod((inputs if is_transposed else gradient)[2:])
+    return 2 * positions * math.prod(weight) * sum(wanted[:2])
+
+
 def _first(shape: Shape, *_: Any, **__: Any) -> int:
     return 2 * math.prod(shape)
 
@@ -49,6 +58,7 @@ _MENDED: dict[str, Formula] = {
     "aten::_scaled_grouped_mm": _grouped,
     "transformers::grouped_mm_fallback": _grouped,
     "transformers::grouped_mm_fallback_backward": lambda *shapes, **_: 2 * _grouped(*shapes),
+    "aten::convolution_backward": _convolution_backward,
     "aten::mv": _first,
     "aten::dot": _first,
     "aten::addmv": lambda bias, *shapes, **_: _first(*shapes),
@@ -76,8 +86,11 @@ def count(step_fn: Callable[[], object], formulas: Mapping[str, Formula] | None 
     known = {}
     for name, formula in {**_MENDED, **(formulas or {})}.items():
         space, _, operator = name.partition("::")
-        if hasattr(getattr(torch.ops, space), operator):  # torch's differ between its releases
+        # Which of ours exist depends on the release of torch.
+        if operator and hasattr(getattr(torch.ops, space), operator):
             known[getattr(getattr(torch.ops, space), operator)] = formula
+        elif name not in _MENDED:
+            raise ValueError(f'formulas has {name!r}, which is no operator such as "aten::mm"')
     counter = counters.FlopCounterMode(display=False, custom_mapping=known)
     members = {"__torch_dispatch__": watch, "supports_higher_order_operators": True}
     # The watcher is beneath the counter, so it sees operators after they have been decomposed.

@@ -55,7 +55,7 @@ _alternating = partial(_llama, slides=lambda c, n: n % 2 == 0)
 _gemma2 = partial(_alternating, has_post_norm=True)
 _gemma3 = partial(_gemma2, slides=lambda c, n: (n + 1) % c.size("sliding_window_pattern") > 0)
 _mixtral = partial(_mistral, feed_forward=_text.mixtral_experts)
-_gpt_oss = partial(_alternating, feed_forward=_text.mixtral_experts)
+_gpt_oss = partial(_alternating, feed_forward=_text.gpt_oss_experts)
 _qwen_moe = partial(_llama, feed_forward=_text.qwen_experts)
 _qwen2_moe = partial(_qwen_moe, slides=lambda c, n: _qwen_window(c) and n % 2 == 0 and _early(c, n))
 _qwen3_moe = partial(_qwen_moe, slides=lambda c, n: _qwen_window(c))
@@ -193,6 +193,10 @@ def read(config: Config) -> tuple[Config, Language, _vision.Tower | None]:
     if text_type not in _LANGUAGES:
         raise _unknown(text, text_type)
     family = _LANGUAGES[text_type]
+    if "num_experts_per_tok" not in family.defaults:  # custom code, under a dense family's name
+        text.refuse("num_local_experts", "num_experts", "n_routed_experts")
+    if config.get("mm_vision_tower") and config.get("vision_config") is None:
+        build_tower = None  # the original LLaVA names its tower, and does not describe it
     text = text.renamed(_OLDER_NAMES).with_defaults({**family.defaults, "model_type": text_type})
     language = family.build(text, root)
     return text, language, build_tower(config, language.hidden_size) if build_tower else None

@@ -45,6 +45,8 @@ class ImageCosts:
 
     def _count(self, images: Any) -> tuple[Any, ...]:
         if is_on_a_device(images):
+            if images.numel() != 1:
+                raise TypeError("for this model, images must be their number")
             images = widened(images)
         elif type(images) is not int or images < 0:
             try:

@@ -1,92 +1,16 @@
-"""From a config to a model's costs, and from a batch's lengths to its work."""
+"""From a batch's lengths to its work."""
 
-from collections.abc import Collection, Iterable
 from operator import index, mul
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
-from perfd.flops import _families
-from perfd.flops._config import COUNT_INSTEAD, Config
+from perfd.flops._config import COUNT_INSTEAD
 from perfd.flops._images import ImageCosts, ImageWork
 from perfd.flops._labelled import CausalFlops, FullFlops
 from perfd.flops._numbers import is_on_a_device, whole_numbers, widened
-from perfd.flops._shapes import Block, Language, Linear
-from perfd.flops._training import FREEZABLE, Cost, Lora, Pass, Plan, Recompute
+from perfd.flops._shapes import Language
+from perfd.flops._training import Cost, Pass
 
 Attention = Literal["causal", "full"]
-
-_WITH_LM_HEAD = ("LM", "Generation", "PreTraining", "DoubleHeads")
-_MOST_MTP_LAYERS = 100
-
-
-def from_config(
-    config: object,
-    attention: Attention = "causal",
-    recompute: Recompute = "none",
-    *,
-    early_stop: bool = False,
-    lora: object = None,
-    frozen: str | Collection[str] = (),
-    frozen_layers: int = 0,
-    mtp: bool | int = False,
-    lm_head: bool | None = None,
-) -> "Model":
-    """The FLOPs of training the model that a Hugging Face config describes.
-
-    Args:
-        config: A config object, a dict, or the path of a config.json or of its folder.
-        attention: "causal" charges what the masks and windows leave. "full" charges every pair.
-        recompute: What runs again for the backward pass: "none", "core_attn", "full_attn", "full".
-        early_stop: "full" ends each layer early, as torch's does with use_reentrant=False.
-        lora: A rank, for all linears; or PEFT's LoraConfig, as an object, dict, file or folder.
-        frozen: Any of "embeddings", "head", "language", "vision" and "projector".
-        frozen_layers: How many of the language model's first layers are frozen.
-        mtp: The multi-token prediction layers that are really run. True takes the config's number.
-        lm_head: Whether the vocabulary's head is run. Default: as `architectures` says, else yes.
-
-    Raises:
-        ConfigError: The config is broken, or its model has no formula.
-        ValueError: Another argument is wrong.
-    """
-    frozen = {frozen} if isinstance(frozen, str) else set(frozen)
-    _choose("attention", [attention], get_args(Attention))
-    _choose("recompute", [recompute], get_args(Recompute))
-    _choose("frozen", frozen, FREEZABLE)
-    whole = Config.load(config, "config.json")
-    text, language, tower = _families.read(whole)
-    if not 0 <= index(frozen_layers) <= len(language.layers):
-        raise ValueError(f"frozen_layers must be from 0 to {len(language.layers)}")
-    is_tied = whole.switch("tie_word_embeddings") or text.switch("tie_word_embeddings")
-    if is_tied and frozen & {"embeddings", "head"}:
-        frozen |= {"embeddings", "head"}
-    plan = Plan(recompute, early_stop, None if lora is None else Lora(lora), frozen, frozen_layers)
-
-    if lm_head is None:
-        names = whole.texts("architectures")
-        lm_head = not names or any(word in names[0] for word in _WITH_LM_HEAD)
-    depth = text.size("num_nextn_predict_layers") if mtp is True else index(mtp)
-    if not 0 <= depth <= _MOST_MTP_LAYERS:
-        raise ValueError(f"mtp must be true, or from 0 to {_MOST_MTP_LAYERS}")
-    blocks = [*language.layers, *[language.head] * lm_head, *_mtp_module(language) * depth]
-
-    seeing = Pass(plan, tower.blocks if tower else (), has_gradient=False)
-    reading = Pass(plan, blocks, has_gradient=plan.trains_embeddings or seeing.has_gradient)
-    if plan.lora and not seeing.adapters + reading.adapters:
-        raise plan.lora.config.error("target_modules", "matches no module that is not frozen")
-    image_costs = ImageCosts(tower, seeing) if tower else None
-    return Model(whole.text("model_type"), attention, language, reading, image_costs)
-
-
-def _choose(name: str, given: Iterable[object], choices: Collection[str]) -> None:
-    for value in given:
-        if value not in choices:
-            raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-
-
-def _mtp_module(language: Language) -> list[Block]:
-    """DeepSeek-V3's: the state and the next token's embedding go through a layer and the head."""
-    hidden = language.hidden_size
-    joining = Block([[Linear("eh_proj", 2 * hidden, hidden, "mlp")]])
-    return [joining, language.layers[-1], language.head]
 
 
 class Model:
@@ -205,6 +129,8 @@ class Model:
             )
         if padded_to is not None and rows is None:
             raise ValueError("padded_to needs rows")
+        if padded_to is not None and type(tokens) is int and tokens > (rows or 0) * padded_to:
+            raise ValueError(f"{tokens} tokens do not fit in {rows} rows of {padded_to}")
         sums = tokens, squares, squares_beyond_window if self.window else 0
         seen = None if images is None else self._images(images)
         work = self._work(tuple(map(widened, sums)), samples, rows or 0, padded_to, padding, seen)
@@ -251,6 +177,8 @@ class Model:
         }
 
     def _images(self, images: Any) -> ImageWork:
+        if type(images) in (int, list, tuple) and not images:
+            return ImageWork(0, 0, 0)
         if self._tower is None:
             raise ValueError(f"perfd knows no vision tower for {self.model_type}. {COUNT_INSTEAD}")
         return self._tower.work(images)

@@ -11,7 +11,11 @@ def is_on_a_device(values: Any) -> bool:
 def whole_numbers(name: str, values: Any) -> list[int]:
     """Python's own, which do not overflow."""
     try:
-        numbers = list(map(index, values.tolist() if hasattr(values, "tolist") else values))
+        given = values.tolist() if hasattr(values, "tolist") else list(values)
+        try:
+            numbers = list(map(index, given))
+        except TypeError:  # such as the sums of a mask of floats
+            numbers = [index(int(value) if value % 1 == 0 else value) for value in given]
     except TypeError:
         raise TypeError(f"{name} must be a flat sequence of whole numbers") from None
     if numbers and min(numbers) < 0:

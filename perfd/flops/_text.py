@@ -78,6 +78,12 @@ def mixtral_experts(config: Config, prefix: str, number: int) -> list[list[Linea
     return _experts(config, prefix, "num_local_experts", "intermediate_size")
 
 
+def gpt_oss_experts(config: Config, prefix: str, number: int) -> list[list[Linear]]:
+    """They were never linear modules, so "all-linear" passes them over."""
+    stages = mixtral_experts(config, prefix, number)
+    return [[linear._replace(takes_lora=False) for linear in stage] for stage in stages]
+
+
 def qwen_experts(config: Config, prefix: str, number: int) -> list[list[Linear]]:
     is_dense = number in config.indices("mlp_only_layers") or not config.size(
         "num_experts", least=0
@@ -203,6 +209,7 @@ def qwen1(config: Config, root: str) -> Language:
 
 def modernbert(config: Config, root: str) -> Language:
     hidden, inner = config.size("hidden_size"), config.size("intermediate_size")
+    config.refuse("sparse_prediction")
     windowed = _windowed(config, lambda c, n: n % c.size("global_attn_every_n_layers") > 0)
     layers = []
     for number, is_windowed in enumerate(windowed):

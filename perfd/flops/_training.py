@@ -1,56 +1,15 @@
 """Which weights train, and so which matmuls of the backward pass are run."""
 
-import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from perfd.flops._config import Config
+from perfd.flops._lora import Lora
 from perfd.flops._shapes import Block, Linear, Scores, Stage
 
 Recompute = Literal["none", "core_attn", "full_attn", "full"]
 FREEZABLE = ("embeddings", "head", "language", "vision", "projector")
-
-_EMBEDDING_NAMES = ("embed_tokens", "wte", "embed_in", "word_embeddings", "tok_embeddings")
-
-
-class Lora:
-    """Matches module names as PEFT does."""
-
-    def __init__(self, given: object) -> None:
-        if type(given) is int:
-            given = {"r": given, "target_modules": "all-linear"}
-        self.config = config = Config.load(given, "adapter_config.json")
-        kind = config.get("peft_type")
-        if getattr(kind, "value", kind) not in (None, "LORA"):
-            config.refuse("peft_type")
-        config.refuse("use_dora", "rank_pattern", "target_parameters", "layer_replication")
-        self._rank = config.size("r")
-        self._layers = config.indices("layers_to_transform")
-        self._saved = config.texts("modules_to_save")
-        self._is_all = config.get("target_modules") == "all-linear"
-        self._targets, self._excluded = map(self._pattern, ("target_modules", "exclude_modules"))
-
-    def _pattern(self, key: str) -> re.Pattern[str]:
-        """A string is an expression for the whole name. A list holds endings."""
-        if not isinstance(given := self.config.get(key), str):
-            endings = "|".join(map(re.escape, self.config.texts(key)))
-            given = rf"(.*\.)?({endings})" if endings else ""
-        try:
-            return re.compile(given)
-        except re.error as error:
-            raise self.config.error(key, f"is no regular expression: {error}") from None
-
-    def saves(self, name: str) -> bool:
-        return any(f"{saved}." in f"{name}." for saved in self._saved)
-
-    def rank(self, linear: Linear, layer: int | None) -> int:
-        """0 for a linear without an adapter."""
-        is_target = linear.takes_lora if self._is_all else self._targets.fullmatch(linear.name)
-        is_left_out = self._excluded.fullmatch(linear.name) or self.saves(linear.name)
-        is_elsewhere = self._layers and layer not in self._layers
-        return self._rank if is_target and not is_left_out and not is_elsewhere else 0
 
 
 @dataclass(frozen=True)
@@ -65,7 +24,7 @@ class Plan:
     def trains_embeddings(self) -> bool:
         if "embeddings" in self.frozen or "language" in self.frozen:
             return False
-        return self.lora is None or any(map(self.lora.saves, _EMBEDDING_NAMES))
+        return self.lora is None or self.lora.reaches_the_input
 
     def of(self, linear: Linear, layer: int | None) -> tuple[bool, int]:
         """Whether its own weights train, and its adapter's rank. What is frozen has neither."""

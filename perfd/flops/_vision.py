@@ -1,6 +1,6 @@
 """Vision towers, with the projectors that turn their patches into the language model's tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from perfd.flops._config import COUNT_INSTEAD, Config
@@ -25,6 +25,13 @@ _LLAVA_VIT = {
     "image_size": 336,
     "patch_size": 14,
 }
+_OLDER_LLAVA = {
+    "model.language_model.": "language_model.model.",
+    "model.vision_tower.": "vision_tower.vision_model.",
+    "model.multi_modal_projector.": "multi_modal_projector.",
+    "lm_head": "language_model.lm_head",
+}
+_OLDER_QWEN = {"model.language_model.": "model.", "model.visual.": "visual."}
 _QWEN = {"in_channels": 3, "temporal_patch_size": 2, "spatial_merge_size": 2}
 _QWEN_2 = {**_QWEN, "depth": 32, "patch_size": 14, "hidden_size": 3584}
 
@@ -33,6 +40,7 @@ class Tower(NamedTuple):
     """Its linears' uses are per unit: an image of fixed size, or a merged token of a grid."""
 
     blocks: Sequence[Block]
+    older_prefixes: Mapping[str, str]  # of the whole model's modules, before transformers 4.52
     positions: int = 0  # of an image of fixed size; 0 if images come as grids
     tokens: int = 1  # that the language model gets for each unit
     merge: int = 1  # patches along the side of a merged token
@@ -98,7 +106,7 @@ def llava(config: Config, width: int) -> Tower:
         f"{name}1", hidden * len(features), width, "projector", tokens, follows_a_norm=False
     )
     second = Linear(f"{name}2", width, width, "projector", tokens)
-    return Tower([*blocks, Block([[first], [second]])], positions, tokens)
+    return Tower([*blocks, Block([[first], [second]])], _OLDER_LLAVA, positions, tokens)
 
 
 def gemma3(config: Config, width: int) -> Tower:
@@ -106,7 +114,7 @@ def gemma3(config: Config, width: int) -> Tower:
     tokens = config.size("mm_tokens_per_image", 256)
     name = "model.multi_modal_projector.mm_input_projection"
     projection = Linear(name, hidden, width, "projector", tokens, takes_lora=False)
-    return Tower([*blocks, Block([[projection]])], positions, tokens)
+    return Tower([*blocks, Block([[projection]])], _OLDER_LLAVA, positions, tokens)
 
 
 def _qwen(
@@ -134,7 +142,7 @@ def _qwen(
         [Linear(f"{root}{merger}.{name}", merged, outputs, "projector") for merger in mergers]
         for name, outputs in zip(merger_names, (merged, width), strict=True)
     ]
-    return Tower([*blocks, Block(merging)], merge=merge, window=window or 1)
+    return Tower([*blocks, Block(merging)], _OLDER_QWEN, merge=merge, window=window or 1)
 
 
 def _qwen_config(config: Config, **defaults: Any) -> Config:

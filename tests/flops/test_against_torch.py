@@ -20,8 +20,9 @@ def formula(config, key="flops", **options):
 
 @pytest.mark.parametrize("model_type", TEXT)
 def test_each_family_to_the_integer(model_type):
-    config = tiny_config(model_type)
-    assert formula(config) == counted(step_of(build(config)))
+    model = build(config := tiny_config(model_type))
+    saved = {**config.to_dict(), "architectures": [type(model).__name__]}
+    assert formula(config) == formula(saved) == counted(step_of(model))
 
 
 @pytest.mark.parametrize(
@@ -89,12 +90,15 @@ def test_causal_attention_is_what_the_models_own_masks_leave(model_type, setting
     assert causal["attention_scores"] / full["attention_scores"] == approx(attended, rel=0.01)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "bert"])
+@pytest.mark.parametrize("model_type", ["llama", "bert", "xlm-roberta"])
 def test_a_classifier_runs_no_vocabulary_head(model_type):
     config = tiny_config(model_type)
     model = build(config, "SequenceClassification")
     expected = approx(counted(step_of(model)), rel=0.01)
     assert formula(config, lm_head=False) == expected
+    adapter = {"r": 2, "target_modules": "all-linear"}
+    classifying = formula(config, lora={**adapter, "task_type": "SEQ_CLS"})
+    assert classifying == formula(config, lora=adapter, lm_head=False)
     assert formula({**config.to_dict(), "architectures": [type(model).__name__]}) == expected
 
 
@@ -102,7 +106,7 @@ def test_a_classifier_runs_no_vocabulary_head(model_type):
     ("model_type", "settings"),
     [
         *((name, {"target_modules": "all-linear"}) for name in ("llama", "phi3", "gemma2")),
-        *((name, {"target_modules": "all-linear"}) for name in ("gpt_neox", "bert")),
+        *((name, {"target_modules": "all-linear"}) for name in ("gpt_neox", "bert", "gpt_oss")),
         *((name, {}) for name in ("llama", "gpt2", "bert")),  # PEFT's own choice of targets
         ("llama", {"target_modules": ["down_proj"]}),
         ("llama", {"target_modules": r".*\.(q|o)_proj"}),
@@ -112,6 +116,8 @@ def test_a_classifier_runs_no_vocabulary_head(model_type):
         ),
         ("llama", {"modules_to_save": ["embed_tokens", "lm_head"]}),
         ("llama", {"target_modules": "all-linear", "exclude_modules": ["up_proj"]}),
+        ("llama", {"layers_to_transform": [3], "modules_to_save": ["input_layernorm"]}),
+        ("llama", {"layers_to_transform": [3], "trainable_token_indices": [1]}),
         ("qwen3_moe", {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}),
         ("deepseek_v3", {"target_modules": ["q_a_proj", "kv_b_proj", "o_proj"]}),
     ],

@@ -46,13 +46,26 @@ def test_a_window_bounds_the_keys_under_the_causal_convention_alone():
 
 @pytest.mark.parametrize(
     "kind",
-    [tuple, iter, torch.tensor, lambda x: numpy.array(x, "int32"), lambda x: map(numpy.int32, x)],
+    [
+        tuple,
+        iter,
+        torch.Tensor,
+        torch.tensor,
+        lambda x: numpy.array(x, "int32"),
+        lambda x: map(numpy.int32, x),
+    ],
 )
 def test_lengths_of_any_kind_do_not_overflow(kind):
     model, lengths = from_config(WINDOWED), [1_000_000, 0, 70_000]
     work = model.batch(kind(lengths))
     assert work == model.batch(lengths)
     assert (work["flops"] > 2**57, work["samples"]) == (True, 2)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "llava", "qwen2_vl"])
+def test_a_batch_without_images(model_type):
+    model = from_config({"model_type": model_type})
+    assert model.batch([9], images=0) == model.batch([9], images=[]) == model.batch([9])
 
 
 def test_an_empty_batch_is_no_work():
@@ -97,6 +110,7 @@ def test_tensors_on_a_device_are_never_read(config, monkeypatch):
         ("llama", lambda m: m.batch([8], images=1), "no vision tower"),
         ("llama", lambda m: m.per_token(0), "seq_len"),
         ("llama", lambda m: m.from_sums(8, 64, padded_to=8), "needs rows"),
+        ("llama", lambda m: m.from_sums(9, 81, rows=1, padded_to=8), "do not fit"),
         ("mistral", lambda m: m.from_sums(8, 64), "needs squares_beyond_window"),
         ("llava", lambda m: m.batch([100], images=1), "the images' 576 tokens"),
         ("llava", lambda m: m.batch([900], images=[(1, 2, 2)]), "their number"),

@@ -105,6 +105,7 @@ def test_null_turns_off_what_a_default_would_turn_on():
             "vision_config.model_type",
         ),
         (SimpleNamespace(config=LLAMA_3), r"\.config, not the model"),
+        ({**LLAMA_3, "num_local_experts": 8}, "num_local_experts is set"),
         (None, "not NoneType"),
     ],
 )
@@ -132,13 +133,19 @@ def test_a_broken_file_is_named(tmp_path, text, message):
         ({"frozen": "vison"}, "frozen"),
         ({"frozen_layers": 33}, "frozen_layers"),
         ({"mtp": True}, "num_nextn_predict_layers"),
-        ({"lora": 0}, "r must be"),
+        ({"lora": 0}, "rank must be"),
         ({"lora": {"r": 8, "target_modules": ["qproj"]}}, "target_modules matches no"),
         ({"lora": {"r": 8, "target_modules": "("}}, "target_modules is no regular"),
         ({"lora": {"r": 8, "peft_type": "IA3"}}, "peft_type"),
+        ({"lora": {"r": 8}}, "target_modules is not set"),
         ({"lora": {"r": 8, "use_dora": True}}, "use_dora"),
     ],
 )
 def test_a_wrong_option_is_named(options, message):
     with pytest.raises(ValueError, match=message):
         from_config(LLAMA_3, **options)
+
+
+def test_the_original_llavas_tower_is_not_guessed():
+    model = from_config({**LLAMA_3, "model_type": "llava", "mm_vision_tower": "google/siglip"})
+    assert (model.per_token(8192), model.has_vision) == (PER_TOKEN, False)

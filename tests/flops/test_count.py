@@ -46,3 +46,15 @@ def test_an_operator_without_a_formula_is_an_error_and_not_a_zero():
     assert perfd.flops.count(step, formulas) == 2 * 2 * 4**3
     with pytest.raises(ValueError, match="no matmul"):
         perfd.flops.count(lambda: torch.ones(3) + 1)
+    with pytest.raises(ValueError, match="no operator"):
+        perfd.flops.count(step, {"aten.mm": len})
+
+
+@pytest.mark.parametrize("kind", [torch.nn.Conv2d, torch.nn.ConvTranspose2d])
+def test_a_grouped_convolutions_backward_is_twice_its_forward(kind):
+    layers = torch.nn.Sequential(
+        kind(8, 12, 3, stride=2, groups=4), torch.nn.Upsample(scale_factor=2, mode="bilinear")
+    )
+    pixels = torch.ones(2, 8, 9, 9, requires_grad=True)
+    forward = counted(lambda: layers(pixels))
+    assert perfd.flops.count(lambda: layers(pixels).sum().backward()) == 3 * forward

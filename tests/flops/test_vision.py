@@ -124,3 +124,15 @@ def test_recomputation_takes_in_the_tower(name, reentrant):
     case.model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     expected, work = case.count(), case.work(recompute="full", early_stop=not reentrant)
     assert work["flops"] + work["recompute_flops"] == expected
+
+
+def test_lora_targets_in_the_names_before_transformers_4_52():
+    def work(name, targets, **options):
+        case, lora = Case(name), {"r": 4, "target_modules": targets}
+        return from_config(case.config, lora=lora, **options).batch([200], images=case.images)
+
+    alone = r"model\.language_model\..*_proj"
+    assert work("llava", r"language_model.*_proj") == work("llava", alone)
+    with pytest.raises(ValueError, match="since transformers"):
+        work("qwen2_5_vl", r"model.*_proj")
+    assert work("qwen2_5_vl", r"model.*_proj", frozen="vision") == work("qwen2_5_vl", alone)

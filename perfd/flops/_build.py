@@ -1,0 +1,104 @@
+"""From a config, and how it is trained, to a Model."""
+
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from operator import index
+from typing import get_args
+
+from perfd.flops import _families
+from perfd.flops._config import Config
+from perfd.flops._images import ImageCosts
+from perfd.flops._lora import Lora
+from perfd.flops._model import Attention, Model
+from perfd.flops._shapes import Block, Language, Linear
+from perfd.flops._training import FREEZABLE, Pass, Plan, Recompute
+
+_WITH_LM_HEAD = re.compile("CausalLM|MaskedLM|LMHead|Generation|PreTraining|DoubleHeads")
+_MOST_MTP_LAYERS = 100
+
+
+def from_config(
+    config: object,
+    attention: Attention = "causal",
+    recompute: Recompute = "none",
+    *,
+    early_stop: bool = False,
+    lora: object = None,
+    frozen: str | Collection[str] = (),
+    frozen_layers: int = 0,
+    mtp: bool | int = False,
+    lm_head: bool | None = None,
+) -> Model:
+    """The FLOPs of training the model that a Hugging Face config describes.
+
+    Args:
+        config: A config object, a dict, or the path of a config.json or of its folder.
+        attention: "causal" charges what the masks and windows leave. "full" charges every pair.
+        recompute: What runs again for the backward pass: "none", "core_attn", "full_attn", "full".
+        early_stop: "full" ends each layer early, as torch's does with use_reentrant=False.
+        lora: A rank, for all linears; or PEFT's LoraConfig, as an object, dict, file or folder.
+        frozen: Any of "embeddings", "head", "language", "vision" and "projector".
+        frozen_layers: How many of the language model's first layers are frozen.
+        mtp: The multi-token prediction layers that are really run. True takes the config's number.
+        lm_head: Whether the vocabulary's head is run. Default: yes, unless the configs say not.
+
+    Raises:
+        ConfigError: The config is broken, or its model has no formula.
+        ValueError: Another argument is wrong.
+    """
+    frozen = {frozen} if isinstance(frozen, str) else set(frozen or ())
+    _choose("attention", [attention], get_args(Attention))
+    _choose("recompute", [recompute], get_args(Recompute))
+    _choose("frozen", frozen, FREEZABLE)
+    whole = Config.load(config, "config.json")
+    text, language, tower = _families.read(whole)
+    if not 0 <= index(frozen_layers) <= len(language.layers):
+        raise ValueError(f"frozen_layers must be from 0 to {len(language.layers)}")
+    is_tied = whole.switch("tie_word_embeddings") or text.switch("tie_word_embeddings")
+    if is_tied and frozen & {"embeddings", "head"}:
+        frozen |= {"embeddings", "head"}
+    plan = Plan(recompute, early_stop, None if lora is None else Lora(lora), frozen, frozen_layers)
+
+    if lm_head is None:
+        names = whole.texts("architectures")
+        is_ruled_out = plan.lora and plan.lora.rules_out_lm_head
+        lm_head = not is_ruled_out and (not names or bool(_WITH_LM_HEAD.search(names[0])))
+    depth = text.size("num_nextn_predict_layers") if mtp is True else index(mtp)
+    if not 0 <= depth <= _MOST_MTP_LAYERS:
+        raise ValueError(f"mtp must be true, or from 0 to {_MOST_MTP_LAYERS}")
+    blocks = [*language.layers, *[language.head] * bool(lm_head), *_mtp_module(language) * depth]
+
+    def walk(plan: Plan) -> tuple[Pass, Pass]:
+        seeing = Pass(plan, tower.blocks if tower else (), has_gradient=False)
+        has_gradient = plan.trains_embeddings or seeing.has_gradient
+        return seeing, Pass(plan, blocks, has_gradient=has_gradient)
+
+    seeing, reading = walk(plan)
+    if plan.lora and tower:  # its targets may be written for the names before transformers 4.52
+        older = walk(replace(plan, lora=Lora(lora, tower.older_prefixes)))
+        now, then = seeing.adapters + reading.adapters, sum(each.adapters for each in older)
+        if plan.lora.is_expression and now and then and now != then:
+            raise plan.lora.config.error(
+                "target_modules",
+                "matches other modules since transformers 4.52 than before. If it is meant for the "
+                'language model alone, pass frozen=("vision", "projector"); else list the modules',
+            )
+        seeing, reading = older if then > now else (seeing, reading)
+    if plan.lora and not seeing.adapters + reading.adapters:
+        raise plan.lora.config.error("target_modules", "matches no module that is not frozen")
+    image_costs = ImageCosts(tower, seeing) if tower else None
+    return Model(whole.text("model_type"), attention, language, reading, image_costs)
+
+
+def _choose(name: str, given: Iterable[object], choices: Collection[str]) -> None:
+    for value in given:
+        if value not in choices:
+            raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def _mtp_module(language: Language) -> list[Block]:
+    """DeepSeek-V3's: the state and the next token's embedding go through a layer and the head."""
+    hidden = language.hidden_size
+    joining = Block([[Linear("eh_proj", 2 * hidden, hidden, "mlp")]])
+    return [joining, language.layers[-1], language.head]
