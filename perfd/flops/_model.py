@@ -1,12 +1,12 @@
 """From a batch's lengths to its work."""
 
-from operator import index, mul
+from operator import index
 from typing import Any, Literal
 
 from perfd.flops._config import COUNT_INSTEAD
 from perfd.flops._images import ImageCosts, ImageWork
 from perfd.flops._labelled import CausalFlops, FullFlops
-from perfd.flops._numbers import is_on_a_device, whole_numbers, widened
+from perfd.flops._numbers import ascending, is_on_a_device, widened
 from perfd.flops._shapes import Language
 from perfd.flops._training import Cost, Pass
 
@@ -71,8 +71,8 @@ class Model:
         """
         if type(lengths) is not list and is_on_a_device(lengths):
             return self._batch_on_a_device(lengths, padded_to, padding, images)
-        lengths = whole_numbers("lengths", lengths)
-        tokens, rows, longest = sum(lengths), len(lengths), max(lengths) if lengths else 0
+        lengths = ascending("lengths", lengths)
+        tokens, rows, longest = sum(lengths), len(lengths), lengths[-1] if lengths else 0
         if padding < 0:
             raise ValueError("padding must not be negative")
         if padded_to is not None and longest > padded_to:
@@ -82,12 +82,14 @@ class Model:
             raise ValueError(
                 f"lengths must include the images' {seen.tokens} tokens, but add up to {tokens}"
             )
-        beyond, window = 0, self.window
-        if window and longest > window:
-            for length in lengths:
-                if length > window:
-                    beyond += (length - window) * (length - window)
-        sums = tokens, sum(map(mul, lengths, lengths)), beyond
+        squares = beyond = 0
+        window = self.window or longest
+        for length in lengths:
+            squares += length * length
+            if length > window:
+                length -= window
+                beyond += length * length
+        sums = tokens, squares, beyond
         return self._work(sums, rows - lengths.count(0), rows, padded_to, padding, seen)
 
     def _batch_on_a_device(

@@ -23,6 +23,18 @@ def whole_numbers(name: str, values: Any) -> list[int]:
     return numbers
 
 
+def ascending(name: str, values: Any) -> list[int]:
+    """`whole_numbers`, sorted. For a list of integers it is quicker than that alone."""
+    if type(values) is list:
+        try:
+            numbers = sorted(map(index, values))
+            if numbers[0] >= 0:
+                return numbers
+        except (TypeError, IndexError):
+            pass
+    return sorted(whole_numbers(name, values))
+
+
 def widened(number: Any) -> Any:
     """Safe to multiply by FLOPs. Fixed-width integers overflow, as may torch's default float."""
     if type(number) is int:
