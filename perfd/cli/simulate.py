@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 
 _DEFAULT_HOURS = 3
 _HISTORY_INTERVAL_SECONDS = 10.0  # between snapshots: quicker to make, and silent no later
-_TIMEOUT_SECONDS = 3.0
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -169,13 +168,13 @@ def _start_daemons(cluster: "Cluster", settings: Settings) -> "OwnDaemons":
 
 
 def _find_daemon(text: str, token: str | None) -> "OtherDaemon":
-    from perfd.simulation.live import OtherDaemon
+    from perfd.simulation.live import TIMEOUT_SECONDS, OtherDaemon
 
     try:
         url = resolve({"url": text}, {}).url
     except ValueError:
         raise CommandError("--url must look like http://HOST:9473") from None
-    connection = Connection(url, token, _TIMEOUT_SECONDS)
+    connection = Connection(url, token, TIMEOUT_SECONDS)
     try:
         health = connection.request(HEALTH_PATH)
     except DaemonError as error:

@@ -7,6 +7,8 @@ from perfd.flops._numbers import is_on_a_device, whole_numbers, widened
 from perfd.flops._training import Pass
 from perfd.flops._vision import Tower
 
+_NOT_A_NUMBER = "for this model, images must be their number"
+
 
 class ImageWork(NamedTuple):
     tokens: Any  # that they take in the language model
@@ -46,13 +48,13 @@ class ImageCosts:
     def _count(self, images: Any) -> tuple[Any, ...]:
         if is_on_a_device(images):
             if images.numel() != 1:
-                raise TypeError("for this model, images must be their number")
+                raise TypeError(_NOT_A_NUMBER)
             images = widened(images)
         elif type(images) is not int or images < 0:
             try:
                 (images,) = whole_numbers("images", [images])
             except TypeError:
-                raise TypeError("for this model, images must be their number") from None
+                raise TypeError(_NOT_A_NUMBER) from None
         return images, images * self._tower.positions**2, 0
 
     def _add(self, grids: Any) -> tuple[Any, ...]:

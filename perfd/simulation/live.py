@@ -13,7 +13,7 @@ from perfd.server.settings import Address, Settings
 from perfd.simulation.cluster import Cluster
 from perfd.simulation.hardware import Node
 
-_TIMEOUT_SECONDS = 3.0
+TIMEOUT_SECONDS = 3.0
 
 
 def _read_gpus(node: Node) -> tuple[str, tuple[Gpu, ...]]:
@@ -56,7 +56,7 @@ class OwnDaemons:
         daemon = Daemon(settings, read_gpus=partial(_read_gpus, node))
         daemon.start()
         self.addresses[node] = daemon.address
-        connection = Connection(daemon.address.local_url, settings.token, _TIMEOUT_SECONDS)
+        connection = Connection(daemon.address.local_url, settings.token, TIMEOUT_SECONDS)
         self._running[node] = daemon, connection
 
     def _stop(self, node: Node) -> None:

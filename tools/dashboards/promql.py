@@ -43,16 +43,15 @@ def labelled(expression: str, label: str, value: str) -> str:
     return f'label_replace({expression}, "{label}", "{value}", "", "")'
 
 
-def counter_mfu(window: str, by: str = "run") -> str:
+def counter_mfu(window: str) -> str:
     return f"""
-        sum by ({by}) (increase(perfd_local_model_flops_total[{window}]))
-        / (sum by ({by}) (increase(perfd_local_capacity_flops_total[{window}])) > 0)"""
+        sum by (run) (increase(perfd_local_model_flops_total[{window}]))
+        / (sum by (run) (increase(perfd_local_capacity_flops_total[{window}])) > 0)"""
 
 
 # The counters are right at any zoom. The gauge fills a window that holds no step.
 MFU_OVER_TIME = f"({counter_mfu('$__rate_interval')} or run:perfd_mfu:ratio)"
 
-SEEN_IN_RANGE = "group by (run) (last_over_time(perfd_local_devices[$__range]))"
 ANY_SIMULATED = "max(max_over_time(perfd_run_simulated[$__range]))"
 STOPPED = "<= 4 != 3"  # of a state's code: vanished, failed, silent or stalled
 

@@ -15,6 +15,7 @@ _RANKS = f"group by (rank, host, uuid) (perfd_rank_info {_CURRENT})"
 # Ranks are joined to GPUs by UUID, whichever daemons export the two.
 _LIVE = "and on (run, instance) perfd_local_devices > 0"
 _GPUS = f'perfd_rank_info{{uuid!=""}} {_LIVE}'
+_SEEN_IN_RANGE = "group by (run) (last_over_time(perfd_local_devices[$__range]))"
 _SHOWN_RANKS = 8
 
 
@@ -180,7 +181,7 @@ def _basis() -> list[object]:
                 "When",
                 query=mine(
                     f"""2 * group by (kind) (perfd_run_finding or {shared_name}) or {findings}
-                    or on () {labelled(f"0 * group({promql.SEEN_IN_RANGE})", "kind", "none")}"""
+                    or on () {labelled(f"0 * group({_SEEN_IN_RANGE})", "kind", "none")}"""
                 ),
                 words={0: ("in the range", "text"), 1: ("earlier", "text"), 2: ("now", "red")},
                 width=110,

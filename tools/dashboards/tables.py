@@ -53,7 +53,6 @@ def table(
     key: str | None = None,
     sort_by: str,
     descending: bool = False,
-    empty: str = panels.UNKNOWN,
     width: int = 24,
     height: int,
 ) -> table_builder.Panel:
@@ -70,7 +69,7 @@ def table(
     panel = (
         panels.described(table_builder.Panel(), title, description, width, height)
         .unit("none")
-        .no_value(empty)
+        .no_value(panels.UNKNOWN)
         .thresholds(panels.thresholds(panels.PLAIN))
         .cell_height(c.TableCellHeight.SM)
         .min_width(60)
