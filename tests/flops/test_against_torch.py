@@ -134,6 +134,20 @@ def test_lora(model_type, settings, tmp_path):
         assert formula(config, lora=6) == expected
 
 
+@pytest.mark.parametrize("model_type", TEXT)
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_lora_on_each_family(model_type):
+    """On all linears, or on attention's where that would take in fused experts."""
+    has_experts = model_type in ("mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v3")
+    adapter = {
+        "r": 6,
+        "target_modules": r".*self_attn\.\w*proj\w*" if has_experts else "all-linear",
+    }
+    config = tiny_config(model_type)
+    model = peft.get_peft_model(build(config), peft.LoraConfig(**adapter))
+    assert formula(config, lora=adapter) == counted(step_of(model))
+
+
 @pytest.mark.parametrize(
     ("options", "modules", "tied"),
     [
