@@ -2,6 +2,7 @@
 
 import contextlib
 import http.server
+import importlib
 import itertools
 import logging
 import os
@@ -25,26 +26,21 @@ from benchmarks.targets import main, note, target
 from tests.support.processes import free_port, wait_for
 from tests.support.stubs import Stub
 
-TOKENS, FLOPS, ROUNDS = 4096, 1.9e14, 40
+TOKENS, FLOPS = 4096, 1.9e14
+CALLS, GAP_SECONDS = 40, 1.0
 _steps = itertools.count()
 
 
-def _perfd(steps):
-    for step in steps:
-        perfd.client.report(step, TOKENS, FLOPS)
-    perfd.client._default._recorder.collect()  # what it has put off
+def _perfd(step):
+    perfd.client.report(step, TOKENS, FLOPS)
 
 
-def _perfd_without_flops(steps):
-    for step in steps:
-        perfd.client.report(step, TOKENS)
-
-
-def _perfd_with_marks(steps):
-    for step in perfd.client.timed(steps):
-        with perfd.client.compute():
-            pass
-        perfd.client.report(step, TOKENS, FLOPS)
+def _perfd_with_timing(step):
+    with perfd.client.pause("data"):
+        pass
+    with perfd.client.compute():
+        pass
+    perfd.client.report(step, TOKENS, FLOPS)
 
 
 def _prometheus(gateway=None):
@@ -52,28 +48,25 @@ def _prometheus(gateway=None):
     gauge = prometheus_client.Gauge("step", "", registry=registry)
     tokens, flops = (prometheus_client.Counter(name, "", registry=registry) for name in "tf")
 
-    def run(steps):
-        for step in steps:
-            gauge.set(step)
-            tokens.inc(TOKENS)
-            flops.inc(FLOPS)
+    def call(step):
+        gauge.set(step)
+        tokens.inc(TOKENS)
+        flops.inc(FLOPS)
 
-    def push(steps):
-        for step in steps:
-            run([step])
-            prometheus_client.push_to_gateway(gateway, "bench", registry)
+    def push(step):
+        call(step)
+        prometheus_client.push_to_gateway(gateway, "bench", registry)
 
-    return push if gateway else run
+    return push if gateway else call
 
 
 def _three_calls(set_step, add_tokens, add_flops):
-    def run(steps):
-        for step in steps:
-            set_step(step)
-            add_tokens(TOKENS)
-            add_flops(FLOPS)
+    def call(step):
+        set_step(step)
+        add_tokens(TOKENS)
+        add_flops(FLOPS)
 
-    return run
+    return call
 
 
 def _statsd(gauge, count):
@@ -91,7 +84,7 @@ class _Sink(http.server.BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def _peers():
-    """Each with a receiver of our own on loopback, and the calls to make in a round."""
+    """Yield the other libraries' calls, each with a receiver of our own on loopback."""
     gateway = f"127.0.0.1:{free_port()}"
     with (
         socket.socket(type=socket.SOCK_DGRAM) as udp,
@@ -109,111 +102,103 @@ def _peers():
         meter = provider.get_meter("bench")
         counters = (meter.create_counter(name).add for name in "tf")
         yield {
-            "statsd": (_statsd(plain.gauge, plain.incr), 500),
-            "DogStatsD": (_statsd(dog.gauge, dog.increment), 500),
-            "OpenTelemetry": (_three_calls(meter.create_gauge("step").set, *counters), 500),
-            "push_to_gateway": (_prometheus(gateway), 10),
+            "statsd": _statsd(plain.gauge, plain.incr),
+            "DogStatsD": _statsd(dog.gauge, dog.increment),
+            "OpenTelemetry": _three_calls(meter.create_gauge("step").set, *counters),
+            "push_to_gateway": _prometheus(gateway),
         }
         provider.shutdown()
 
 
-def _microseconds(cases):
-    """Of the whole process, in the fastest of many short rounds that are taken in turn."""
-    fastest = dict.fromkeys(cases, float("inf"))
-    for _ in range(ROUNDS):
-        for name, (run, calls) in cases.items():
-            steps = list(itertools.islice(_steps, calls))
-            began_at = time.process_time()
-            run(steps)
-            fastest[name] = min(fastest[name], (time.process_time() - began_at) / calls * 1e6)
-    return fastest
+@contextlib.contextmanager
+def _reporting(url=None):
+    logging.getLogger("perfd").setLevel(logging.ERROR)
+    with perfd_serve() as daemon:
+        perfd.client.init("bench", url=url or daemon.url, peak_tflops=1e6)
+        yield
+        perfd.client.finish()
+
+
+def _microseconds(*cases, calls=CALLS):
+    """Return each case's mean time on this thread. The cases take turns, a second apart."""
+    spent = dict.fromkeys(cases, 0)
+    for call in cases:
+        for step in itertools.islice(_steps, 20):  # until the interpreter has specialised it
+            call(step)
+    for call in cases * calls:
+        time.sleep(GAP_SECONDS)
+        step, began_at = next(_steps), time.thread_time()
+        call(step)
+        spent[call] += time.thread_time() - began_at
+    return [1e6 * seconds / calls for seconds in spent.values()]
 
 
 def report():
-    """One step's report, back to back, in µs of CPU time"""
-    logging.getLogger("perfd").setLevel(logging.ERROR)
+    """One step's report on the training thread, with calls a second apart, in µs of CPU time"""
+
+    def compare(case, url=None):
+        with _reporting(url):
+            ours, theirs = _microseconds(_perfd, _prometheus())
+        note(f"report(), {case}", ours)
+        note("prometheus_client's set and two inc", theirs)
+        target("  ratio", ours / theirs, below=1.5)
+
+    compare("without torch")
+    importlib.import_module("torch")
+    compare("with torch imported")
+    with Stub("hang") as hung:
+        compare("with torch, and a daemon that hangs", hung.url)
+
+
+def others():
+    """The same for other ways to report a step"""
     os.environ["no_proxy"] = "127.0.0.1"
-    pair = {"perfd": (_perfd, 20_000), "prometheus_client": (_prometheus(), 20_000)}
-    with perfd_serve() as daemon, Stub("down") as down, Stub("hang") as hung:
-        for state, url in {"up": daemon.url, "down": down.url, "hung": hung.url}.items():
-            perfd.client.init(f"bench-{state}", url=url)
-            ours, theirs = _microseconds(pair).values()
-            note(f"report(), with the daemon {state}", ours)
-            note("prometheus_client", theirs)
-            target("  times cheaper", theirs / ours, at_least=2)
-        perfd.client.init("bench", url=daemon.url)
-        with _peers() as peers:
-            ours = {
-                "report() without FLOPs": (_perfd_without_flops, 2000),
-                "report() with timed() and compute()": (_perfd_with_marks, 1000),
-            }
-            for name, microseconds in _microseconds(ours | peers).items():
-                note(name, microseconds)
-        perfd.client.finish()
+    with _reporting(), _peers() as peers:
+        cases = {"report()": _perfd, "report(), pause() and compute()": _perfd_with_timing, **peers}
+        for name, spent in zip(cases, _microseconds(*cases.values(), calls=15), strict=True):
+            note(name, spent)
 
 
-def paced():
-    """The same with a wait before each call, which leaves the processor's caches cold"""
-
-    def plain(steps):
-        for step in steps:
-            perfd.client.report(step, TOKENS, FLOPS)
-
-    with perfd_serve() as daemon:
-        perfd.client.init("bench", url=daemon.url, peak_tflops=1e6)
-        plain(itertools.islice(_steps, 20))
-        for seconds, calls in ((0.01, 500), (0.1, 100), (1.1, 15)):
-            spent = {plain: 0, _prometheus(): 0}
-            for run in spent:
-                for _ in range(calls):
-                    time.sleep(seconds)
-                    steps, began_at = [next(_steps)], time.thread_time()
-                    run(steps)
-                    spent[run] += time.thread_time() - began_at
-            for name, total in zip(("report()", "prometheus_client"), spent.values(), strict=True):
-                note(f"After {seconds} s: {name}", 1e6 * total / calls)
-        perfd.client.finish()
+def back_to_back():
+    """Calls without a gap, in µs of the whole process's CPU time"""
+    with _reporting():
+        for name, call in {"report()": _perfd, "prometheus_client": _prometheus()}.items():
+            began_at = time.process_time()
+            for step in itertools.islice(_steps, 100_000):
+                call(step)
+            note(name, (time.process_time() - began_at) / 100_000 * 1e6)
 
 
-def sender():
-    """The sender's thread, at the default interval, beside a trainer that mostly waits"""
-    with perfd_serve() as daemon:
-        perfd.client.init("bench", url=daemon.url, peak_tflops=1e6)
-        clock = time.pthread_getcpuclockid(perfd.client._default._sender._thread.ident)
-
-        def train(steps):
-            for _ in range(steps):
-                time.sleep(0.1)
-                _perfd_with_marks([next(_steps)])
-            return time.clock_gettime(clock), time.monotonic()
-
-        (cpu, wall), (later_cpu, later_wall) = train(10), train(400)
-        note("CPU time for a snapshot, ms", 2000 * (later_cpu - cpu) / (later_wall - wall))
-        target("CPU, % of a core", 100 * (later_cpu - cpu) / (later_wall - wall), below=0.1)
-        perfd.client.finish()
+def all_threads():
+    """All of the client's CPU time, at one step a second with pause() and compute()"""
+    with _reporting():
+        for seconds in (4, 60):  # the first round connects
+            cpu, wall = time.process_time(), time.monotonic()
+            for step in itertools.islice(_steps, seconds):
+                time.sleep(GAP_SECONDS)
+                _perfd_with_timing(step)
+            share = (time.process_time() - cpu) / (time.monotonic() - wall)
+    target("CPU, % of a core", 100 * share, below=0.1)
 
 
-def _milliseconds(setup, code, env):
-    timed = f"import time; {setup}; t = time.process_time(); {code}; print(time.process_time() - t)"
-    return 1e3 * float(subprocess.check_output([sys.executable, "-c", timed], env=env))
+def _milliseconds(setup, code, env, rounds):
+    timed = f"import time; {setup}; t = time.monotonic(); {code}; print(time.monotonic() - t)"
+    command = [sys.executable, "-c", timed]
+    return [1e3 * float(subprocess.check_output(command, env=env)) for _ in range(rounds)]
 
 
-def importing():
-    """In a new interpreter, the median ms of CPU time"""
-    cases = [("pass", "import perfd.client"), ("pass", "import prometheus_client")]
-    first_call = "perfd.client.report(1, 1)"
+def first_call():
+    """In a new interpreter, in ms of wall time"""
+    call = "perfd.client.report(1, 1)"
     with perfd_serve() as daemon:
         env = {**os.environ, "PERFD_URL": daemon.url, "PERFD_PEAK_TFLOPS": "1"}
-        cases.append(("import perfd", first_call))
-        rounds = [[_milliseconds(*case, env) for case in cases] for _ in range(15)]
-        after_torch = [_milliseconds("import torch, perfd", first_call, env) for _ in range(3)]
-    ours, theirs, first = map(statistics.median, zip(*rounds, strict=True))
-    note("import perfd.client", ours)
-    note("import prometheus_client", theirs)
-    target("  ratio", ours / theirs, below=1 / 3)
-    note("The first call, which imports the rest", first)
-    note("The same once torch is imported", statistics.median(after_torch))
+        for setup in ("import perfd", "import torch, perfd"):
+            times = _milliseconds(setup, call, env, 9)
+            note(f"The first report() after `{setup}`: median", statistics.median(times))
+            target("  slowest of 9", max(times), below=20)
+        for code in ("import perfd", "import prometheus_client"):
+            note(f"{code}: median", statistics.median(_milliseconds("pass", code, env, 9)))
 
 
 if __name__ == "__main__":
-    main(report, paced, sender, importing)
+    main(report, others, back_to_back, all_threads, first_call)

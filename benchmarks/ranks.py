@@ -6,12 +6,12 @@ under its own identity.
 
 import random
 
-from perfd.client._device import Device
-from perfd.client._http import encode
-from perfd.client._identity import Identity
-from perfd.client._launchers import Place
+from perfd.client._environment.device import Device
+from perfd.client._environment.identity import Identity
+from perfd.client._environment.launchers import RankInfo
 from perfd.client._options import Options
-from perfd.client._recorder import Recorder
+from perfd.client._recording.recorder import Recorder
+from perfd.client._transport import encode
 from perfd.protocol import read_boot_id
 
 INTERVAL = Options.interval
@@ -29,7 +29,7 @@ class _Trainer:
         self.now, self._step, self._random = 0.0, 0, random.Random(seed)
         self._recorder = Recorder(
             Options(total_steps=10**9),
-            Identity("@run", Place("torchrun", 0, world, 0, min(world, 8)), "@host", "@boot"),
+            Identity("@run", RankInfo("torchrun", 0, world, 0, min(world, 8)), "@host", "@boot"),
             lambda: Device("NVIDIA H100 80GB HBM3", ("@uuid",)),
             lambda: self.now,
             resident_bytes=lambda: 9_000_000_000,

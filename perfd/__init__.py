@@ -14,7 +14,7 @@ __all__ = ["__version__", "client", "flops", "integrations"]
 
 
 def __getattr__(name: str) -> ModuleType:
-    """A trainer that counts its own FLOPs does not pay for importing perfd.flops."""
-    if name in ("flops", "integrations", "protocol", "calibration"):
+    """Import an optional sub-package. The client never uses these, so report() never gets here."""
+    if name in ("flops", "integrations"):
         return importlib.import_module(f"perfd.{name}")
     raise AttributeError(f"module 'perfd' has no attribute {name!r}")

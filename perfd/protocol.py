@@ -4,8 +4,9 @@ Standard library only. The daemon derives its validation and its OpenAPI descrip
 field metadata. Released clients must keep working, so a new field needs a default.
 """
 
-from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import MISSING, dataclass, field, fields, replace
+from operator import add, attrgetter, sub
 from typing import Any, Literal, get_args
 
 DEFAULT_PORT = 9473
@@ -81,7 +82,7 @@ def read_variable(environ: Mapping[str, str], name: str) -> str:
 def read_boot_id() -> str:
     """The kernel's boot id, the same in all of a machine's containers; empty off Linux."""
     try:
-        with open("/proc/sys/kernel/random/boot_id", encoding="ascii") as file:
+        with open("/proc/sys/kernel/random/boot_id", encoding="utf-8") as file:
             return file.read(MAX_TEXT).strip()
     except (OSError, ValueError):
         return ""
@@ -178,6 +179,43 @@ class TimeSpent(_Strict):
     startup: float = _seconds("From the start of the process to the end of warm-up.", 0)
     restart: float = _seconds("From a checkpoint to the start of the process that loaded it.", 0)
     undecided: float = _seconds("Since the latest report: a step so far, but it may stall.", 0)
+
+    @classmethod
+    def from_values(cls, values: Iterable[float]) -> "TimeSpent":
+        return cls(**dict(zip(_TIME_FIELDS, values, strict=True)))
+
+    def values(self) -> tuple[float, ...]:
+        values: tuple[float, ...] = _get_time_fields(self)
+        return values
+
+    def by_activity(self) -> dict[Activity, float]:
+        """Return the form that JSON shows, which leaves out `undecided`."""
+        return {activity: getattr(self, activity) for activity in ACTIVITIES}
+
+    @property
+    def paused(self) -> float:
+        return self.eval + self.checkpoint + self.other
+
+    @property
+    def since_warmup(self) -> float:
+        return self.step + self.data + self.paused + self.stalled + self.undecided
+
+    def __add__(self, other: "TimeSpent") -> "TimeSpent":
+        return self.from_values(map(add, self.values(), other.values()))
+
+    def since(self, earlier: "TimeSpent") -> "TimeSpent":
+        """Subtract earlier totals. A fall, such as by rounding, counts as 0."""
+        return self.from_values(max(s, 0.0) for s in map(sub, self.values(), earlier.values()))
+
+    def plus(self, name: str, seconds: float) -> "TimeSpent":
+        return replace(self, **{name: getattr(self, name) + seconds})
+
+    def moved(self, seconds: float, source: str, target: str) -> "TimeSpent":
+        return self.plus(source, -seconds).plus(target, seconds) if seconds else self
+
+
+_TIME_FIELDS = tuple(each.name for each in fields(TimeSpent))
+_get_time_fields = attrgetter(*_TIME_FIELDS)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

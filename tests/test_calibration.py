@@ -11,11 +11,11 @@ from pytest import approx
 
 from perfd import calibration
 from perfd.cli import main
-from perfd.client._device import Device
-from perfd.client._identity import Identity
-from perfd.client._launchers import Place
+from perfd.client._environment.device import Device
+from perfd.client._environment.identity import Identity
+from perfd.client._environment.launchers import RankInfo
 from perfd.client._options import Options
-from perfd.client._recorder import Recorder
+from perfd.client._recording.recorder import Recorder
 from tests.support.processes import H100, PERFD, run_python
 
 CPU = torch.device("cpu")
@@ -129,7 +129,7 @@ def test_where_it_cannot_measure_it_says_why_and_training_goes_on(serve, trainer
 def test_a_gpus_peak_is_not_used_for_a_job_on_the_cpu(caplog):
     measured = calibration.Measurement(H100, "bf16", 700, 8192)
     for name, peak in ((H100, 700), ("cpu", None)):
-        parts = (Identity("job", Place()), lambda name=name: Device(name), lambda: 0.0, measured)
+        parts = (Identity("job", RankInfo()), lambda name=name: Device(name), lambda: 0.0, measured)
         recorder = Recorder(Options(peak_tflops="measure"), *parts)
         recorder.report((1, 1, 1, 0, 0, 0, 0))
         assert recorder.snapshot().peak_tflops == peak

@@ -4,11 +4,11 @@ from functools import partial
 
 from benchmarks.findings.runs import HANGS
 from perfd.accounting import Ledger, Limits
-from perfd.client._device import Device
-from perfd.client._identity import Identity
-from perfd.client._launchers import Place
+from perfd.client._environment.device import Device
+from perfd.client._environment.identity import Identity
+from perfd.client._environment.launchers import RankInfo
 from perfd.client._options import Options
-from perfd.client._recorder import Recorder
+from perfd.client._recording.recorder import Recorder
 from perfd.devices.rating import Rating
 from perfd.simulation.timeline import Timeline
 
@@ -28,7 +28,7 @@ class Play:
         self._is_hot = False
         self._ranks = {}
         for rank in range(run.world):
-            identity = Identity("run", Place("none", rank, run.world, rank, run.world))
+            identity = Identity("run", RankInfo("none", rank, run.world, rank, run.world))
             self._ranks[rank] = Recorder(Options(), identity, Device, timeline.clock)
             send = partial(timeline.every, Options.interval, partial(self._send, rank))
             timeline.after(run.noise.uniform(0, Options.interval), send)

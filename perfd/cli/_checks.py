@@ -11,10 +11,10 @@ from typing import Literal, NamedTuple
 
 from perfd._version import __version__
 from perfd.accounting.figures import TOO_EARLY
-from perfd.client._http import Connection, DaemonError
-from perfd.client._identity import identify
-from perfd.client._naming import shown_default_name
+from perfd.client._environment.identity import identify
+from perfd.client._environment.run_name import shown_default_name
 from perfd.client._options import VARIABLES, Options, resolve, wrong_variables
+from perfd.client._transport import Connection, DaemonError
 from perfd.devices.peaks import PeaksFileError, load_peaks_file
 from perfd.devices.rating import Rater
 from perfd.devices.readings import Gpu, NodeStatus
@@ -78,12 +78,12 @@ def _variables(environ: Environ, options: Options) -> Iterator[Check]:
 
 def _identity(environ: Environ, options: Options) -> Iterator[Check]:
     identity = identify(options.run, environ)
-    place = identity.place
+    info = identity.rank_info
     launcher = (
-        "no launcher's variables" if place.launcher == "none" else f"{place.launcher}'s variables"
+        "no launcher's variables" if info.launcher == "none" else f"{info.launcher}'s variables"
     )
-    yield Check("ok", f"Rank {place.rank} of {place.world_size} on {identity.host}, by {launcher}.")
-    if place.launcher == "none" and all(environ.get(name) for name in ("RANK", "WORLD_SIZE")):
+    yield Check("ok", f"Rank {info.rank} of {info.world_size} on {identity.host}, by {launcher}.")
+    if info.launcher == "none" and all(environ.get(name) for name in ("RANK", "WORLD_SIZE")):
         given = f"RANK={environ['RANK']} and WORLD_SIZE={environ['WORLD_SIZE']}"
         fix = "Make them whole numbers, the first below the second, or unset them."
         yield Check("FAIL", f"{given} are ignored.", fix)
@@ -92,12 +92,12 @@ def _identity(environ: Environ, options: Options) -> Iterator[Check]:
     else:
         yield Check(
             "ok",
-            f"The run is named {shown_default_name(place, environ)}, unless you set PERFD_RUN.",
+            f"The run is named {shown_default_name(info, environ)}, unless you set PERFD_RUN.",
         )
-    if options.scope == "job" and options.reporting_rank >= place.world_size > 1:
-        text = f"No rank reports: PERFD_REPORTING_RANK is none of the {place.world_size}."
+    if options.scope == "job" and options.reporting_rank >= info.world_size > 1:
+        text = f"No rank reports: PERFD_REPORTING_RANK is none of the {info.world_size}."
         yield Check("FAIL", text, "Lower it, or use -1 for the last rank.")
-    if place.world_size > 1 and place.world_size % options.shared_by:
+    if info.world_size > 1 and info.world_size % options.shared_by:
         text = f"PERFD_SHARED_BY={options.shared_by} does not divide the world size."
         yield Check("FAIL", text, "Make it the number of ranks that report the same batch.")
 

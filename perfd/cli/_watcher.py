@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from perfd.cli._messages import say
-from perfd.client._http import Connection, DaemonError
+from perfd.client._transport import Connection, DaemonError
 from perfd.protocol import RUNS_PATH
 
 LOG_VERSION = 1

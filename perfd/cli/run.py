@@ -12,8 +12,8 @@ from perfd.cli._child import Supervisor
 from perfd.cli._daemon import add_flags, given_flags, settings_from, start_daemon
 from perfd.cli._messages import CommandError, say, show
 from perfd.cli._watcher import Watcher
-from perfd.client._http import Connection, DaemonError
 from perfd.client._options import resolve
+from perfd.client._transport import Connection, DaemonError
 from perfd.protocol import HEALTH_PATH
 from perfd.server.settings import Address, Settings, flag_of
 

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, TextIO
 from perfd.cli._arguments import within
 from perfd.cli._daemon import StopSignals, add_flags, given_flags, settings_from
 from perfd.cli._messages import CommandError, say
-from perfd.client._http import Connection, DaemonError
 from perfd.client._options import Options, resolve
+from perfd.client._transport import Connection, DaemonError
 from perfd.protocol import HEALTH_PATH
 from perfd.server.settings import Settings, SettingsError, flag_of
 

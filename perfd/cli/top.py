@@ -13,8 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from perfd.cli._arguments import daemon_url, within
-from perfd.client._http import Connection, DaemonError
 from perfd.client._options import Options
+from perfd.client._transport import Connection, DaemonError
 from perfd.protocol import RUNS_PATH, read_variable
 
 # rich and the daemon's modules are imported where they are used: --help needs neither.

@@ -1,21 +1,17 @@
-"""What runs inside the trainer. It needs the standard library alone.
+"""Reports a trainer's work to the daemon. It needs the standard library alone.
 
     import perfd
     perfd.client.report(step, tokens, flops)
 
 After `init`, nothing here raises, waits for the network, joins a collective or synchronises a
-device. The functions act on one Client for the whole process.
+device. The functions share one run for the whole process.
 """
 
-import os
-import threading
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import Any, Literal
 
-# _lifecycle's exit handler must be there before the trainer's own, so that it runs after them.
-from perfd.client import _blocks, _lifecycle, _loading  # noqa: F401
-
-if TYPE_CHECKING:
-    from perfd.client._client import Client
+from perfd.client import _blocks, _default
+from perfd.client._client import Client
+from perfd.protocol import Scope
 
 __all__ = [
     "Client",
@@ -30,37 +26,6 @@ __all__ = [
     "stats",
     "timed",
 ]
-
-Scope = Literal["rank", "job"]  # as in perfd.protocol, which is slow to import
-
-_default: "Client | None" = None
-_NOTHING = 0
-_has_failed_to_load = False
-_lock = threading.RLock()
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
-
-
-def __getattr__(name: str) -> "type[Client]":
-    if name != "Client":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return _loading.import_client()
-
-
-def _create_default() -> "Client":
-    global _default, _has_failed_to_load
-    with _lock:
-        if _default is None and not _has_failed_to_load:
-            kind = _loading.client_class()
-            _default, _has_failed_to_load = kind._on_first_use() if kind else None, not kind
-        return _default or cast("Client", _loading.NoClient())
 
 
 def init(
@@ -80,12 +45,7 @@ def init(
     attention: str | None = None,
 ) -> None:
     """Start a run with these options, which `Client` describes. Optional; ends any earlier run."""
-    global _default, _has_failed_to_load
-    arguments = dict(locals())
-    with _lock:
-        if kind := _loading.client_class():
-            _default = kind._in_place_of(_default, arguments)
-        _has_failed_to_load = not kind
+    _default.init(dict(locals()))
 
 
 def report(
@@ -112,30 +72,12 @@ def report(
         recompute_flops: FLOPs spent on recomputing activations.
         samples: Samples.
     """
-    client = _default or _create_default()
-    lane = client._lane
-    # Lane.add's usual case. Calling it would make this a tenth dearer.
-    if (
-        type(step) is type(tokens) is int
-        and type(flops) in lane.number_types
-        and padding_tokens is padding_flops is recompute_flops is samples is _NOTHING
-        and (now := lane.clock()) < lane.until
-        and len(lane.cells) < lane.most_cells
-    ):
-        lane.cells += (now, step, tokens, flops, None)
-    else:
-        client.report(
-            step,
-            tokens,
-            flops,
-            padding_tokens=padding_tokens,
-            padding_flops=padding_flops,
-            recompute_flops=recompute_flops,
-            samples=samples,
-        )
+    _default.default_session().report(
+        (step, tokens, flops, padding_tokens, padding_flops, recompute_flops, samples)
+    )
 
 
-def pause(name: str = "other") -> _blocks.Block:
+def pause(name: str = "other") -> _blocks.TimedBlock:
     """Mark time without steps, in a `with` or as a decorator.
 
     "checkpoint", "eval" and "data" are counted under those names, and any other as "other".
@@ -145,44 +87,48 @@ def pause(name: str = "other") -> _blocks.Block:
 
 
 def timed(loader: _blocks.Loader) -> _blocks.Loader:
-    """The loader, with the time inside its `iter()` and `next()` counted as "data"."""
+    """Wrap a loader, so that the time inside its `iter()` and `next()` counts as "data"."""
     return _blocks.timed(loader, _begin_pause)
 
 
 def _begin_pause(name: str = "data") -> _blocks.End:
-    """Not a lambda, so that what `timed` returns can be pickled."""
-    return (_default or _create_default())._begin_pause(name)
+    """Begin a pause. This is not a lambda, so that the result of `timed` can be pickled."""
+    return _default.default_session().begin_pause(name)
 
 
-def compute() -> _blocks.Block:
+def compute() -> _blocks.TimedBlock:
     """Mark this rank's own work before it meets a collective, such as its forward pass.
 
     The ranks' times are compared, to name a slow device. On CUDA they come from events.
     """
-    return _blocks.Block(lambda: (_default or _create_default())._begin_compute())
+    return _blocks.TimedBlock(lambda: _default.default_session().begin_compute())
 
 
 def progress(stage: str, done: Any, total: Any = None) -> None:
-    """Say that `done` of the `total` items of some preparation, such as tokenizing, are done."""
-    (_default or _create_default()).progress(stage, done, total)
+    """Report that `done` of the `total` items of some preparation, such as tokenizing, are done."""
+    _default.default_session().progress(stage, done, total)
 
 
 def state_dict() -> dict[str, Any]:
-    """This rank's totals since the run's first start, in plain JSON types, for its checkpoint."""
-    return (_default or _create_default()).state_dict()
+    """Return this rank's totals since the run's first start, in JSON types, for its checkpoint."""
+    return _default.default_session().state_dict()
 
 
 def load_state_dict(state: object) -> None:
-    """Go on from what `state_dict()` returned. None does nothing, and a damaged one warns."""
-    (_default or _create_default()).load_state_dict(state)
+    """Continue from a result of `state_dict()`. None does nothing, and a damaged state warns."""
+    _default.default_session().load_state_dict(state)
 
 
 def stats() -> dict[str, Any]:
-    """The run's figures from the daemon's last reply; empty before the first. Never blocks."""
-    return _default.stats() if _default else {}
+    """Return the run's figures from the daemon's last reply, or {} before the first.
+
+    Never blocks.
+    """
+    session = _default.current_session()
+    return session.stats() if session else {}
 
 
 def finish() -> None:
     """Say that the run ended well. Waits up to a second for the last snapshot to go."""
-    if _default:
-        _default.finish()
+    if session := _default.current_session():
+        session.finish()

@@ -1,4 +1,4 @@
-"""What `pause()`, `compute()` and `timed()` return. The trainer's own exceptions pass through."""
+"""Provides what `pause()`, `compute()` and `timed()` return. Exceptions pass through them."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -11,8 +11,8 @@ End = Callable[[], None]
 Begin = Callable[[], End]  # called anew each time, since init() may have replaced the client
 
 
-class Block(ContextDecorator):
-    """For `with`, any number of times, or as a function's decorator."""
+class TimedBlock(ContextDecorator):
+    """Times a `with` block or a decorated function. It may be used any number of times."""
 
     def __init__(self, begin: Begin) -> None:
         self._begin = begin
@@ -25,10 +25,10 @@ class Block(ContextDecorator):
         self._ends.pop()()
 
 
-def pause(begin: Callable[[str], End], name: Any) -> Block:
+def pause(begin: Callable[[str], End], name: Any) -> TimedBlock:
     if callable(name):  # `@pause` without a name. The function must still run
-        return Block(lambda: begin("other"))(name)  # type: ignore[no-any-return]
-    return Block(lambda: begin(name))
+        return TimedBlock(lambda: begin("other"))(name)  # type: ignore[no-any-return]
+    return TimedBlock(lambda: begin(name))
 
 
 class _Timed:

@@ -1,6 +1,4 @@
-"""Exit and fork, for all the clients of a process."""
-
-from __future__ import annotations
+"""Handles exit and fork for all the sessions of a process."""
 
 import atexit
 import contextlib
@@ -10,59 +8,53 @@ import time
 import weakref
 from collections.abc import Sequence
 from types import FrameType
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
-if TYPE_CHECKING:
-    from perfd.protocol import Status
+from perfd.client._environment.launchers import in_worker_process
+from perfd.protocol import Status
 
 FLUSH_SECONDS = 1.0
 
 
-class Member(Protocol):
-    def _end(self, status: Status, deadline: float) -> None: ...
-    def _flushed(self, deadline: float) -> bool: ...
-    def _reset(self) -> None: ...
+class Flushable(Protocol):
+    def end(self, status: Status, deadline: float) -> None: ...
+    def wait_until_sent(self, deadline: float) -> bool: ...
+    def reset_after_fork(self) -> None: ...
 
 
-_members: weakref.WeakSet[Member] = weakref.WeakSet()
-_sending: set[Member] = set()  # strong: a client that nobody holds still ends with the process
+_sessions: weakref.WeakSet[Flushable] = weakref.WeakSet()
+_sending: set[Flushable] = set()  # strong: a client that nobody holds still ends with the process
 _earlier_error: object = None
 _worker_frame: FrameType | None = None
 
 
-def in_worker_process() -> bool:
-    """Whether multiprocessing started this process."""
-    multiprocessing = sys.modules.get("multiprocessing")
-    return multiprocessing is not None and multiprocessing.current_process().name != "MainProcess"
+def reset_on_fork(session: Flushable) -> None:
+    _sessions.add(session)
 
 
-def enroll(member: Member) -> None:
-    _members.add(member)
-
-
-def flush_at_exit(member: Member) -> None:
+def flush_at_exit(session: Flushable) -> None:
     global _earlier_error, _worker_frame
     if not _sending:
         _earlier_error = getattr(sys, "last_value", None)
         if in_worker_process() and (util := sys.modules.get("multiprocessing.util")):
             util.Finalize(None, _at_exit, exitpriority=0)  # forked workers skip atexit
             _worker_frame = _find_worker_frame()
-    _sending.difference_update([each for each in list(_sending) if each._flushed(deadline=0.0)])
-    _sending.add(member)
+    _sending.difference_update([each for each in list(_sending) if each.wait_until_sent(0.0)])
+    _sending.add(session)
 
 
-def flush(members: Sequence[Member], status: Status) -> None:
-    """End them, and wait for their last snapshots: once, and for one second in all."""
+def flush(sessions: Sequence[Flushable], status: Status) -> None:
+    """End the sessions, and wait for their last snapshots, for one second in all."""
     deadline = time.monotonic() + FLUSH_SECONDS
-    _sending.difference_update(members)
-    for member in members:
-        member._end(status, deadline)
-    for member in members:
-        member._flushed(deadline)
+    _sending.difference_update(sessions)
+    for session in sessions:
+        session.end(status, deadline)
+    for session in sessions:
+        session.wait_until_sent(deadline)
 
 
 def _find_worker_frame() -> FrameType | None:
-    """The call in which multiprocessing runs this worker, and works out its exit code."""
+    """Find the call in which multiprocessing runs this worker and works out its exit code."""
     # This thread's stack only: sys._current_frames() can deadlock on Python 3.11.
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_name != "_bootstrap":
@@ -93,10 +85,11 @@ def _after_fork() -> None:
     global _worker_frame
     _worker_frame = None
     _sending.clear()
-    for member in list(_members):
-        member._reset()
+    for session in list(_sessions):
+        session.reset_after_fork()
 
 
+# Registered on import, so that it runs after the trainer's own exit handlers.
 atexit.register(_at_exit)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)

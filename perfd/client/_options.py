@@ -1,15 +1,15 @@
-"""The client's options: `init`'s arguments over PERFD_* variables over defaults."""
+"""Reads the client's options: first `init`'s arguments, then PERFD_* variables, then defaults."""
 
 import contextlib
 import numbers
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from perfd import protocol
-from perfd.client._complaints import Complaints
+from perfd.client._log import WarnOnce
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +35,16 @@ class Options:
     strict: bool = False
     # This has neither: only `perfd simulate` sets it.
     simulated: bool = False
+
+    def with_warmup(self) -> "Options":
+        """Return these options with at least one step of warm-up."""
+        return replace(self, warmup_steps=max(self.warmup_steps, 1))
+
+    def reporting_rank_for(self, rank: int, world_size: int) -> int:
+        """Return the rank that reports this rank's work: itself, unless the scope is "job"."""
+        if self.scope != "job":
+            return rank
+        return world_size - 1 if self.reporting_rank == -1 else self.reporting_rank
 
 
 def clean_text(text: str) -> str:
@@ -130,7 +140,7 @@ def _shown(name: str, value: object) -> str:
 
 
 def wrong_variables(environ: Mapping[str, str]) -> list[tuple[str, str]]:
-    """Each that `resolve` would ignore, with the reason."""
+    """Return each variable that `resolve` would ignore, with the reason."""
     found: list[tuple[str, str]] = []
     resolve({}, environ, lambda variable, problem: found.append((variable, problem)))
     return found
@@ -141,7 +151,11 @@ def resolve(
     environ: Mapping[str, str],
     complain: Callable[[str, str], None] | None = None,
 ) -> Options:
-    """Raise for a wrong argument; log and ignore a wrong variable. None means not given."""
+    """Read the options.
+
+    A wrong argument raises, and a wrong variable is logged and ignored. An argument of None counts
+    as not given.
+    """
     values: dict[str, Any] = {}
     for name, value in arguments.items():
         if value is not None:
@@ -151,8 +165,8 @@ def resolve(
                 raise type(error)(f"perfd: {name} {error}{_shown(name, value)}") from None
     given = set(values)
 
-    complaints = Complaints(strict=False)
-    complain = complain or complaints.bad_input
+    log = WarnOnce(strict=False)
+    complain = complain or log.bad_input
     for name, parse in _PARSERS.items():
         for variable in (f"PERFD_{name.upper()}", *_OTHER_VARIABLES.get(name, ())):
             text = protocol.read_variable(environ, variable)
@@ -163,7 +177,7 @@ def resolve(
             except ValueError as error:
                 problem = f"{variable} is ignored: it {error}{_shown(name, text)}"
                 complain(variable, problem)
-        complaints.strict = values.get("strict", False)
+        log.strict = values.get("strict", False)
 
     if values.get("scope") == "job":
         name, harmless, problem = "shared_by", 1, 'does not go with scope="job"'

@@ -1,4 +1,4 @@
-"""The background thread that posts snapshots."""
+"""Posts snapshots from a background thread."""
 
 import queue
 import signal
@@ -6,10 +6,10 @@ import threading
 import time
 from typing import Any
 
-from perfd.client._complaints import Complaints, warn
-from perfd.client._http import Connection, DaemonError, RefusedError
+from perfd.client._log import WarnOnce, warn
 from perfd.client._options import Options
-from perfd.client._recorder import Recorder
+from perfd.client._recording.recorder import Recorder
+from perfd.client._transport import Connection, DaemonError, RefusedError
 from perfd.protocol import MAX_SECONDS, SNAPSHOTS_PATH, Snapshot, Status
 
 _TIMEOUT_SECONDS = 5.0
@@ -38,9 +38,9 @@ class Sender:
         self.error: Exception | None = None  # for PERFD_STRICT to raise on the trainer's thread
         self._options = options
         self._recorder = recorder
-        self._connection = Connection(options.url, options.token, _TIMEOUT_SECONDS)
+        self._connection: Connection | None = None
         self._backoff = Backoff()
-        self._complaints = Complaints(strict=False)
+        self._log = WarnOnce(strict=False)
         # Unlike an Event's, a SimpleQueue's put() is safe inside a signal handler.
         self._requests: queue.SimpleQueue[Status] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="perfd-sender", daemon=True)
@@ -51,7 +51,7 @@ class Sender:
         return all(getattr(options, name) == getattr(self._options, name) for name in names)
 
     def switch_to(self, recorder: Recorder) -> None:
-        """Go on with another's snapshots, which the daemon takes for the same process's."""
+        """Post another recorder's snapshots from now on, under the same client id."""
         recorder.take_id_of(self._recorder)
         self._recorder = recorder
 
@@ -76,11 +76,15 @@ class Sender:
                 status = self._requests.get(timeout=self._options.interval)
             except queue.Empty:
                 continue
-        self._connection.close()
+        if self._connection is not None:
+            self._connection.close()
 
     def _send(self, status: Status) -> None:
         try:
             snapshot = self._recorder.snapshot(status)
+            if self._connection is None:  # made on this thread: loading TLS certificates is slow
+                url, token = self._options.url, self._options.token
+                self._connection = Connection(url, token, _TIMEOUT_SECONDS)
             reply = self._connection.request(SNAPSHOTS_PATH, snapshot)
             figures = reply.get("figures")
             if not isinstance(figures, dict):
@@ -92,10 +96,10 @@ class Sender:
             self._log_findings(snapshot, figures)
         except RefusedError as error:
             self.error = error
-            self._warn(f"{self._connection.url} refuses this rank's snapshots ({error})")
+            self._warn(f"{self._options.url} refuses this rank's snapshots ({error})")
         except DaemonError as error:
             self._warn(
-                f"no daemon answers at {self._connection.url} ({error}). Training goes on, and "
+                f"no daemon answers at {self._options.url} ({error}). Training goes on, and "
                 "delivery resumes by itself. Start `perfd serve`, or set PERFD_DISABLED=1"
             )
         except Exception as error:
@@ -107,8 +111,8 @@ class Sender:
             warn(message)
 
     def _log_findings(self, snapshot: Snapshot, figures: dict[str, Any]) -> None:
-        """Say what is wrong where people are looking: in rank 0's log, and the culprit's."""
+        """Log the daemon's findings on rank 0, and on the rank that each one names."""
         for finding in figures.get("findings", ()):
             is_mine = finding.get("rank") == snapshot.rank or finding["kind"] == "ambiguous_scope"
             if snapshot.rank == 0 or is_mine:
-                self._complaints.once(finding["kind"], str(finding["message"]))
+                self._log.warn(finding["kind"], str(finding["message"]))

@@ -1,133 +1,288 @@
-"""A client's life: its recorder and sender, from its announcement to its end or a fork."""
+"""Runs one client: its recorder and its sender, from the start to the end of a run."""
 
-import contextlib
+import copy
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from perfd.calibration import Measurement
-from perfd.client import _lifecycle, _process
-from perfd.client._complaints import Complaints
-from perfd.client._device import Device, find_device
-from perfd.client._identity import Identity, identify
-from perfd.client._launchers import Place, has_process_group
-from perfd.client._lifecycle import in_worker_process
-from perfd.client._measuring import measure_peak
+from perfd.client._blocks import End, Loader, TimedBlock, timed
+from perfd.client._environment.device import Device, find_device
+from perfd.client._environment.identity import Identity, identify, run_counter
+from perfd.client._environment.launchers import RankInfo, has_process_group, in_worker_process
+from perfd.client._environment.peak import measure_peak
+from perfd.client._environment.process import age_seconds, resident_bytes
+from perfd.client._lifecycle import FLUSH_SECONDS, flush, flush_at_exit, reset_on_fork
 from perfd.client._options import Options
-from perfd.client._recorder import Recorder
+from perfd.client._recording.checkpoint import StateError, parse_state
+from perfd.client._recording.counts import NAMES, UNKNOWN
+from perfd.client._recording.device_watch import ReadAllocator
+from perfd.client._recording.recorder import Recorder
 from perfd.client._sender import Sender
 from perfd.protocol import Status
 
-_unnamed_runs = 0  # that have reported
-_reporting_pid: int | None = None  # this process's, once any of its runs has reported
+__all__ = ["End", "Session"]
+
+_ABSENT = {**dict.fromkeys(NAMES[1:], 0), "tokens": UNKNOWN, "flops": None}
+_NO_STATE = "Training goes on, but the totals leave out the work before it, and there is no goodput"
 # What a forked child inherited. Freeing its CUDA events there would abort the child.
 _inherited: list[object] = []
 
 
 class Session:
-    _measurement: Measurement | None
+    """Reports one run. `Client`, the functions of `perfd.client` and the integrations all use it.
 
-    def _start(self, options: Options, earlier: "Session | None" = None) -> None:
-        self._set_up(options)
-        if options.peak_tflops == "measure" and not options.disabled:
-            with self._guard("measuring the peak"):
-                self._measurement = measure_peak(options)
-                self._start_afresh()  # so that the time it took is in no rate
-        with self._guard("init()"):
+    No method raises an error of its own, unless PERFD_STRICT is set.
+    """
+
+    _lock: threading.RLock
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.owned_by_callback = False  # if so, only `report_for_callback` counts
+        self._has_ended = self._group_is_parents = False
+        self._start_afresh(None)
+        reset_on_fork(self)
+
+    def start(self, earlier: "Session | None" = None) -> None:
+        """Measure the peak if asked to, end the earlier session, and tell the daemon of the run."""
+        if self.options.peak_tflops == "measure" and not self.options.disabled:
+            with self.log.guard("measuring the peak"):
+                self._start_afresh(measure_peak(self.options))  # so that its time is in no rate
+        with self.log.guard("init()"):
             if earlier is not None:
                 self._take_over(earlier)
             # A spawned DataLoader worker runs a module-level init() again, and is no rank.
-            if not options.disabled and not in_worker_process():
+            if not self.options.disabled and not in_worker_process():
                 self._announce()
 
-    def _set_up(self, options: Options) -> None:
-        self._options = options
-        self._ended = self._group_is_parents = False
-        self._measurement = None
-        self._is_a_callbacks = False
-        self._given: dict[str, Any] = {}  # to init(), which an integration's own init() keeps
-        self._start_afresh()
-        _lifecycle.enroll(self)
+    @property
+    def rank(self) -> int:
+        return self._identity().rank_info.rank
 
-    def _start_afresh(self) -> None:
-        self._lock = threading.RLock()
-        self._complaints = Complaints(self._options.strict)
-        self._recorder = Recorder(
-            self._options,
-            Identity("", Place()),
+    def report(self, values: Sequence[Any]) -> None:
+        """Record the script's own report. `values` are the arguments of `report()`, in order."""
+        if not self.owned_by_callback:
+            self._record(values)
+            return
+        self.log.warn(
+            "counted twice",
+            "report() is ignored while a callback counts this trainer. To count it yourself, "
+            "remove PerfdCallback, or use `perfd run --no-attach`",
+        )
+
+    def report_for_callback(self, step: int, counts: Mapping[str, Any]) -> None:
+        """Record a callback's report. If it lacks tokens or FLOPs, the callback has said why."""
+        self._record((step, *{**_ABSENT, **counts}.values()))
+
+    def begin_pause(self, name: str) -> End:
+        self.recorder.begin_pause(name)
+        return self._unless_forked(partial(self.recorder.end_pause, name))
+
+    def begin_compute(self) -> End:
+        self.recorder.begin_compute()
+        return self._unless_forked(self.recorder.end_compute)
+
+    def pause(self, name: str) -> TimedBlock:
+        return TimedBlock(partial(self.begin_pause, name))
+
+    def timed(self, loader: Loader) -> Loader:
+        return timed(loader, partial(self.begin_pause, "data"))
+
+    def progress(self, stage: str, done: Any, total: Any = None) -> None:
+        if not (self._is_muted or self._has_ended):
+            self.recorder.progress(stage, done, total)
+            if self._sender is None and self._may_announce:
+                self._announce_stage()
+
+    def state_dict(self) -> dict[str, Any]:
+        with self.log.guard("state_dict()"):
+            identity = self._identity()
+            is_counted = self._may_report(identity) and not self.options.disabled
+            return replace(self.recorder.save(identity), counted=is_counted).as_dict()
+        return {}
+
+    def load_state_dict(self, state: object) -> None:
+        if state is None or self._is_muted:
+            return
+        with self.log.guard("load_state_dict()"):
+            try:
+                self.recorder.load(parse_state(state))
+            except StateError as error:
+                self.recorder.resume.has_lost_a_state = True
+                if self._may_report(self._identity()):
+                    problem = f"load_state_dict() ignored a state that {error}"
+                    self.log.bad_input("state", f"{problem}. {_NO_STATE}")
+
+    def resume_without_state(self, problem: str) -> None:
+        """Note that training resumed from a checkpoint without a state. Rank 0 logs `problem`."""
+        self.recorder.resume.has_lost_a_state = True
+        if self.rank == 0:
+            self.log.warn("state", f"{problem}. {_NO_STATE}")
+
+    def use_allocator(self, read: ReadAllocator) -> None:
+        """Read the device's memory with this function, for a framework other than torch."""
+        self.recorder.watch.read_allocator = read
+
+    def stats(self) -> dict[str, Any]:
+        reply = self._sender.reply if self._sender else None
+        if reply is None:
+            return {}
+        received_at, figures = reply
+        return {
+            **copy.deepcopy(figures),
+            "age_seconds": time.monotonic() - received_at,
+            "dropped_counts": self.recorder.dropped_counts,
+        }
+
+    def finish(self) -> None:
+        with self.log.guard("finish()"):
+            if not self._has_ended:
+                flush([self], "finished")
+                self._raise_senders_error()
+
+    def end(self, status: Status, deadline: float) -> None:
+        """Stop recording, and have the sender post the last snapshot."""
+        with self._lock:
+            if self._has_ended:
+                return
+            self._has_ended, self.is_recording = True, False
+        if self._sender is None:
+            return
+        try:
+            # Tensors in flight get half of the time, and the last snapshot the rest.
+            give_up_at = deadline - FLUSH_SECONDS / 2
+            while not self.recorder.collect(give_up=time.monotonic() >= give_up_at):
+                time.sleep(0.001)
+        except Exception as error:  # only under PERFD_STRICT
+            self.log.warn("collect", f"the last reports' tensors are lost: {error!r}")
+        self._sender.send_now(status)
+
+    def wait_until_sent(self, deadline: float) -> bool:
+        return self._sender is None or self._sender.wait(deadline - time.monotonic())
+
+    def reset_after_fork(self) -> None:
+        """Keep the options in a forked child, and none of the parent's work, locks or thread."""
+        _inherited.append((self.recorder, self._sender))
+        self.options = self.options.with_warmup()
+        self._group_is_parents = has_process_group()
+        self._start_afresh(self._measurement)
+
+    def _start_afresh(self, measurement: Measurement | None) -> None:
+        self.recorder = Recorder(
+            self.options,
+            Identity("", RankInfo()),
             self._find_device,
             time.monotonic,
-            self._measurement,
+            measurement,
             # A process's start-up belongs to its first run.
-            process_age_seconds=0.0 if _reporting_pid == os.getpid() else _process.age_seconds(),
-            resident_bytes=_process.resident_bytes,
+            process_age_seconds=0.0 if run_counter.has_reported else age_seconds(),
+            resident_bytes=resident_bytes,
         )
-        self._lane = self._recorder.lane
+        self.log = self.recorder.log
+        self.is_recording = False  # True from the first report to the end
+        self._measurement = measurement
+        self._lock = threading.RLock()
         self._sender: Sender | None = None
-        self._recording = self._is_settled = False
+        self._has_final_identity = False
         self._may_announce = True
-        self._muted = self._options.disabled
+        self._is_muted = self.options.disabled
 
-    @contextlib.contextmanager
-    def _guard(self, where: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._complaints.unexpected(where, error)
+    def _record(self, values: Sequence[Any]) -> None:
+        if self.is_recording:
+            self.recorder.report(values)
+        elif not self._is_muted:
+            self._record_the_first(values)
+        if self.options.strict:
+            self._raise_senders_error()
 
-    def _take_over(self, earlier: "Session") -> None:
-        """End the run before this one. If that never reported, it was the start of this one."""
-        if not (earlier._recording or earlier._ended):
-            self._recorder.inherit(earlier._recorder)
-            sender, identity = earlier._sender, self._identity()
-            speaks = self._speaker(identity.place) == identity.place.rank
-            if sender and speaks and sender.suits(self._options):
-                # Under the same id, so that the daemon keeps no run of the earlier name.
-                self._recorder.identity = identity
-                sender.switch_to(self._recorder)
-                self._sender, earlier._sender = sender, None
-                _lifecycle.flush_at_exit(self)
-        earlier._end("exited", deadline=0.0)
+    def _record_the_first(self, values: Sequence[Any]) -> None:
+        with self.log.guard("report()"), self._lock:
+            if self.is_recording:  # another thread came first
+                self.recorder.report(values)
+            elif self._has_ended:
+                self.log.bad_input(
+                    "ended", "report() is ignored once a run has ended; init() starts another"
+                )
+            elif not self._is_muted and self._settle_identity():
+                self.is_recording = True
+                try:
+                    self.recorder.report(values)
+                finally:
+                    self._send_now()
+
+    def _settle_identity(self) -> bool:
+        """Read the identity again, now that the process group exists. Return if it may report."""
+        ordinal = run_counter.count_run(is_unnamed=self.options.run is None)
+        identity = identify(self.options.run, os.environ, ordinal)
+        rank, world_size = identity.rank_info.rank, identity.rank_info.world_size
+        if not self._may_report(identity):
+            self._is_muted = True
+            self.end("exited", deadline=0.0)
+            reporter = self.options.reporting_rank_for(rank, world_size)
+            who = f"rank {reporter} speaks for all"
+            if reporter >= world_size:
+                who = f"reporting_rank={reporter} is none of the {world_size} ranks"
+            self.log.warn("scope", f'rank {rank}\'s reports are ignored: scope is "job", and {who}')
+            return False
+        if world_size % self.options.shared_by:
+            self.log.warn(
+                "shared_by",
+                f"shared_by={self.options.shared_by} does not divide the world size, "
+                f"{world_size}; it counts processes that report the same work",
+            )
+        self.recorder.identity, self._has_final_identity = identity, True
+        return True
 
     def _identity(self) -> Identity:
-        """As it was settled at the first report, or else as it reads now."""
-        if self._is_settled:
-            return self._recorder.identity
-        return identify(self._options.run, os.environ, _unnamed_runs + 1)
+        """Return the identity of the first report. Before that report, read it anew."""
+        if self._has_final_identity:
+            return self.recorder.identity
+        return identify(self.options.run, os.environ, run_counter.unnamed_runs + 1)
 
-    def _raise_senders_error(self) -> None:
-        if self._options.strict and self._sender and (error := self._sender.error):
-            self._sender.error = None
-            raise error
+    def _may_report(self, identity: Identity) -> bool:
+        info = identity.rank_info
+        return self.options.reporting_rank_for(info.rank, info.world_size) == info.rank
 
     def _find_device(self) -> Device:
-        return find_device(self._recorder.identity.place, self._options.devices, os.environ)
+        return find_device(self.recorder.identity.rank_info, self.options.devices, os.environ)
 
-    def _speaker(self, place: Place) -> int:
-        """The rank whose counts are wanted: under scope="job", one for all."""
-        if self._options.scope != "job":
-            return place.rank
-        wanted = self._options.reporting_rank
-        return place.world_size - 1 if wanted == -1 else wanted
+    def _unless_forked(self, end: Callable[[], None]) -> End:
+        """Wrap the end of a block, so that a child that was forked inside the block skips it."""
+        recorder = self.recorder
+        return lambda: end() if recorder is self.recorder else None
+
+    def _take_over(self, earlier: "Session") -> None:
+        """End the earlier run. If it never reported, it was the start of this one."""
+        if not (earlier.is_recording or earlier._has_ended):
+            self.recorder.inherit(earlier.recorder)
+            sender, identity = earlier._sender, self._identity()
+            if sender and self._may_report(identity) and sender.suits(self.options):
+                # Under the same id, so that the daemon keeps no run of the earlier name.
+                self.recorder.identity = identity
+                sender.switch_to(self.recorder)
+                self._sender, earlier._sender = sender, None
+                flush_at_exit(self)
+        earlier.end("exited", deadline=0.0)
 
     def _announce(self) -> None:
         """Let the daemon see the run start, under an identity that may still change."""
-        identity = self._identity()
-        if self._speaker(identity.place) == identity.place.rank:
-            self._recorder.identity = identity
+        if self._may_report(identity := self._identity()):
+            self.recorder.identity = identity
             self._send_now()
 
     def _announce_stage(self) -> None:
-        """A pool's workers share their rank's variables, and would each pass for it."""
-        with self._lock:
+        """Announce the run for `progress()`. A pool's workers must not: they look like the rank."""
+        with self.log.guard("progress()"), self._lock:
             if self._sender is not None or not self._may_announce:
                 return
             self._may_announce = False
             if in_worker_process() and (self._group_is_parents or not has_process_group()):
-                self._complaints.once(
+                self.log.warn(
                     "worker", "progress() in a worker process is not sent: call it from the rank"
                 )
             else:
@@ -135,84 +290,12 @@ class Session:
 
     def _send_now(self) -> None:
         if self._sender is None:
-            self._sender = Sender(self._options, self._recorder)
-            _lifecycle.flush_at_exit(self)
+            self._sender = Sender(self.options, self.recorder)
+            flush_at_exit(self)
         else:
             self._sender.send_now()
 
-    def _first_report(self, values: tuple[Any, ...]) -> None:
-        with self._lock:
-            if self._recording:  # another thread came first
-                self._recorder.report(values)
-            elif self._ended:
-                self._complaints.bad_input(
-                    "ended", "report() is ignored once a run has ended; init() starts another"
-                )
-            elif not self._muted and self._settle_identity():
-                self._recording = True
-                try:
-                    self._recorder.report(values)
-                finally:
-                    self._send_now()
-
-    def _settle_identity(self) -> bool:
-        """Read the identity again, now that the process group exists. False if we stay silent."""
-        global _unnamed_runs, _reporting_pid
-        _reporting_pid = os.getpid()
-        _unnamed_runs += self._options.run is None
-        identity = identify(self._options.run, os.environ, _unnamed_runs)
-        place, speaker = identity.place, self._speaker(identity.place)
-        if speaker != place.rank:
-            self._muted = True
-            self._end("exited", deadline=0.0)
-            who = f"rank {speaker} speaks for all"
-            if speaker >= place.world_size:
-                who = f"reporting_rank={speaker} is none of the {place.world_size} ranks"
-            self._complaints.once(
-                "scope", f'rank {place.rank}\'s reports are ignored: scope is "job", and {who}'
-            )
-            return False
-        if place.world_size % self._options.shared_by:
-            self._complaints.once(
-                "shared_by",
-                f"shared_by={self._options.shared_by} does not divide the world size, "
-                f"{place.world_size}; it counts processes that report the same work",
-            )
-        self._recorder.identity, self._is_settled = identity, True
-        return True
-
-    def _end(self, status: Status, deadline: float) -> None:
-        with self._lock:
-            if self._ended:
-                return
-            self._ended, self._recording = True, False
-        if self._sender is None:
-            return
-        try:
-            # Tensors in flight get half of the time, and the last snapshot the rest.
-            give_up_at = deadline - _lifecycle.FLUSH_SECONDS / 2
-            while not self._recorder.collect(give_up=time.monotonic() >= give_up_at):
-                time.sleep(0.001)
-        except Exception as error:  # such as a CUDA error that has just ended training
-            self._complaints.once("collect", f"the last reports' tensors are lost: {error!r}")
-        self._sender.send_now(status)
-
-    def _flushed(self, deadline: float) -> bool:
-        return self._sender is None or self._sender.wait(deadline - time.monotonic())
-
-    def _reset(self) -> None:
-        """In a forked child: keep the options, and none of the parent's work, locks or thread."""
-        _inherited.append((self._recorder, self._sender))
-        self._options = needing_warmup(self._options)
-        self._group_is_parents = has_process_group()
-        self._start_afresh()
-
-
-def needing_warmup(options: Options) -> Options:
-    return replace(options, warmup_steps=max(options.warmup_steps, 1))
-
-
-def follow_unnamed_runs(count: int) -> None:
-    """In a process that was spawned for one run, after its parent had that many."""
-    global _unnamed_runs
-    _unnamed_runs = _unnamed_runs or count
+    def _raise_senders_error(self) -> None:
+        if self.options.strict and self._sender and (error := self._sender.error):
+            self._sender.error = None
+            raise error

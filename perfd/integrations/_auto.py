@@ -9,6 +9,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 import perfd.client
+from perfd.client._default import script_reports_itself
 from perfd.integrations._guards import guarded
 
 _PROCESSES = re.compile(r" \(num_proc=\d+\)$")
@@ -51,11 +52,8 @@ def _attach_to_lightning(trainer: Any, model: Any = None, *_: Any, **__: Any) ->
 
 
 def _is_wanted(kind: type, callbacks: Iterable[object], owner: object) -> bool:
-    """Not if it has the callback, or if the script does its own reporting."""
-    client = perfd.client._default
-    if client and client._given.keys() & {"scope", "cumulative"}:
-        return False
-    if client and client._recording and not client._is_a_callbacks:  # whose training has raised
+    """Return whether to attach: not if the callback is there, or if the script reports itself."""
+    if script_reports_itself():
         return False
     return not any(isinstance(each, kind) or _reports(type(each)) for each in (*callbacks, owner))
 

@@ -1,16 +1,18 @@
 """From a batch to `report`'s arguments. Every integration counts here."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import fields
 from typing import Any, NamedTuple
 
-from perfd.client._counts import NAMES
 from perfd.flops import Model
 from perfd.integrations._batches import Layout, array, layout_of, samples_in
 from perfd.integrations._guards import UncountableError
+from perfd.protocol import Work
 
-Work = dict[str, Any]  # without `flops`, or without `tokens`, if those are unknown
+BatchCounts = dict[str, Any]  # without `flops`, or without `tokens`, if those are unknown
 WorkOf = Callable[[Any], Mapping[str, Any]]
 
+_COUNT_NAMES = tuple(field.name for field in fields(Work))
 _GRIDS = ("image_grid_thw", "video_grid_thw")
 _OTHER_MEDIA = ("images", "pixel_values_videos", "input_features", "image_sizes")
 _MEDIA = frozenset((*_GRIDS, "pixel_values", *_OTHER_MEDIA))
@@ -35,7 +37,7 @@ class Counter:
         self._complain = complain
         self._head_flops = int(costs.model.by_part(1).get("head", 0)) if costs else 0
 
-    def count(self, batch: Any) -> Work:
+    def count(self, batch: Any) -> BatchCounts:
         try:
             if type(batch) is not dict and not isinstance(batch, Mapping):
                 raise UncountableError(f"a batch is a {type(batch).__name__}, without input_ids")
@@ -50,7 +52,7 @@ class Counter:
             self._complain(why(error))
         return _tokens(layout)
 
-    def _with_flops(self, batch: Mapping[str, Any], layout: Layout, costs: Costs) -> Work:
+    def _with_flops(self, batch: Mapping[str, Any], layout: Layout, costs: Costs) -> BatchCounts:
         model = costs.model
         if self._shards > 1:
             work = self._slice(batch, layout, model)
@@ -73,13 +75,13 @@ class Counter:
             work["recompute_flops"] = work["recompute_flops"] + recomputed
         return work
 
-    def _slice(self, batch: Mapping[str, Any], layout: Layout, model: Model) -> Work:
+    def _slice(self, batch: Mapping[str, Any], layout: Layout, model: Model) -> BatchCounts:
         if layout.real is not None or batch.get("position_ids") is not None:
             raise UncountableError("each rank sees a slice of its rows, and not their documents")
         whole = model.batch([layout.width * self._shards] * layout.rows)
         return {name: amount / self._shards for name, amount in whole.items()}
 
-    def _leave_out_the_head(self, work: Work, layout: Layout, kept: Any) -> None:
+    def _leave_out_the_head(self, work: BatchCounts, layout: Layout, kept: Any) -> None:
         """The head runs on the last `kept` positions of each row, or on those that it selects."""
         if isinstance(kept, int):
             if not 0 < kept < layout.width:
@@ -100,7 +102,7 @@ class Counter:
         work["padding_flops"] = work["padding_flops"] - head * unrun_padding
 
 
-def _on_a_device(layout: Layout, model: Model) -> Work:
+def _on_a_device(layout: Layout, model: Model) -> BatchCounts:
     tokens, squares, beyond, samples = layout.sums(model.window)
     if layout.looks_packed:
         padding = layout.rows * layout.width - tokens
@@ -110,7 +112,7 @@ def _on_a_device(layout: Layout, model: Model) -> Work:
     )
 
 
-def _tokens(layout: Layout) -> Work:
+def _tokens(layout: Layout) -> BatchCounts:
     if layout.is_on_a_device:
         tokens, _, _, samples = layout.sums(None)
     else:
@@ -134,20 +136,20 @@ def _images(batch: Mapping[str, Any], model: Model) -> list[Any]:
     return []
 
 
-def given_work(work_of: WorkOf, batch: Any, complain: Callable[[str], None]) -> Work:
+def given_work(work_of: WorkOf, batch: Any, complain: Callable[[str], None]) -> BatchCounts:
     """What the user's own function makes of a batch."""
     try:
         work = work_of(batch)
     except Exception as error:
         complain(f"the `work` function raised {error!r}")
         return {"samples": samples_in(batch)}
-    if not isinstance(work, Mapping) or not work.keys() <= set(NAMES[1:]):
-        complain(f"the `work` function must return a dict of {', '.join(NAMES[1:])}")
+    if not isinstance(work, Mapping) or not work.keys() <= set(_COUNT_NAMES):
+        complain(f"the `work` function must return a dict of {', '.join(_COUNT_NAMES)}")
         return {"samples": samples_in(batch)}
     return {name: amount for name, amount in work.items() if amount is not None}
 
 
-def added(one: Work, other: Work) -> Work:
+def added(one: BatchCounts, other: BatchCounts) -> BatchCounts:
     """Tokens or FLOPs that either lacks are unknown in the sum."""
     total = {**one, **other}
     for name in one.keys() & other.keys():

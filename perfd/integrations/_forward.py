@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from perfd.client._blocks import End
+from perfd.client._session import End
 from perfd.integrations._guards import guarded
 from perfd.integrations._tracking import Tracker
 
@@ -81,7 +81,7 @@ class ForwardWatch:
             return
         if self._counts:
             self._tracker.count(as_batch(args[0], kwargs) if args else kwargs)
-        self._ends.append(self._tracker.client._begin_compute())
+        self._ends.append(self._tracker.session.begin_compute())
 
 
 def as_batch(first: Any, rest: Mapping[str, Any]) -> Any:

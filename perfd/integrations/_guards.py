@@ -5,13 +5,10 @@ import operator
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-import perfd.client
-from perfd.client._complaints import Complaints
+from perfd.client._default import current_log
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
-
-_before_any_client = Complaints(strict=False)
 
 
 class UncountableError(Exception):
@@ -26,9 +23,7 @@ def guarded(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Re
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            client = perfd.client._default
-            complaints = client._complaints if client else _before_any_client
-            complaints.unexpected(f"{function.__name__}()", error)
+            current_log().unexpected(f"{function.__name__}()", error)
             return None
 
     return call

@@ -7,7 +7,7 @@ import paddle
 
 from perfd.flops import from_config
 from perfd.integrations._batches import array, layout_of
-from perfd.integrations._counting import Costs, Work
+from perfd.integrations._counting import BatchCounts, Costs
 from perfd.integrations._freezing import frozen_parts
 from perfd.integrations._guards import UncountableError
 
@@ -50,7 +50,7 @@ def has_placeholders(model: Any, batch: Any) -> bool:
     return has_images and hasattr(model, "get_vision_tower")
 
 
-def tokens_with_images(model: Any, batch: Mapping[str, Any]) -> Work:
+def tokens_with_images(model: Any, batch: Mapping[str, Any]) -> BatchCounts:
     """As the language model sees them, which pads its rows anew."""
     config, tower = model.config, model.get_vision_tower()
     if len(getattr(batch["images"], "shape", ())) != 4:
@@ -76,7 +76,7 @@ def hardware_of(args: Any) -> dict[str, Any]:
 
 
 def allocator_bytes(_: object) -> dict[str, float]:
-    """The allocator's own books, which ask nothing of the device."""
+    """Read the figures of Paddle's allocator. This leaves the device alone."""
     if not paddle.get_device().startswith("gpu"):
         return {}
     cuda = paddle.device.cuda

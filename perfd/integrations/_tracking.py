@@ -2,21 +2,15 @@
 
 import inspect
 import itertools
-import os
-import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import perfd.client
-from perfd.client._deferred import UNKNOWN
-from perfd.client._lane import Lane
-from perfd.client._lifecycle import in_worker_process
-from perfd.client._options import resolve
-from perfd.client._session import follow_unnamed_runs
+from perfd.client._default import check_arguments, init_for_callback
 from perfd.integrations import _states
 from perfd.integrations._batches import samples_in
-from perfd.integrations._counting import Costs, Counter, Work, WorkOf, added, given_work, why
+from perfd.integrations._counting import BatchCounts, Costs, Counter, WorkOf, added, given_work, why
 from perfd.integrations._guards import Patches, guarded
 
 _FRESH_SECONDS = 10.0
@@ -33,7 +27,7 @@ class Request:
         self.options = {name: value for name, value in given.items() if value is not None}
         self.work = work
         self.number = next(_requests)
-        resolved = resolve(self.options, {})
+        resolved = check_arguments(self.options)
         if work is None and (resolved.cumulative or resolved.scope == "job"):
             raise ValueError('perfd: cumulative and scope="job" are for the counts of `work`')
         if work is None and self.options.get("attention") not in (None, "causal", "full"):
@@ -41,47 +35,32 @@ class Request:
 
 
 class Tracker:
-    """It starts a run on the process's client, so that `perfd.client.pause` and the like work.
+    """Counts one training, on the default session, so that `perfd.client.pause` works beside it.
 
-    `found` are the arguments of `init` that come from the trainer. Variables, an earlier `init`
-    and the callback's own arguments override them, in that order.
+    `found` are the arguments of `init` that come from the trainer.
     """
 
     def __init__(self, request: Request, found: Mapping[str, Any]) -> None:
-        earlier = perfd.client._default._given if perfd.client._default else {}
         if request.work is None:
             found = {**found, "attention": "causal"}
-        options = {n: v for n, v in found.items() if not os.environ.get(f"PERFD_{n.upper()}")}
-        options |= {**earlier, "scope": "rank", "cumulative": False, "reporting_rank": 0}
-        options |= request.options
-        if options["scope"] == "job":
-            options.pop("shared_by", None)
-        if in_worker_process():
-            follow_unnamed_runs(request.number)
-        perfd.client.init(**options)
-        assert perfd.client._default is not None
-        self.client = client = perfd.client._default
-        client._given, client._is_a_callbacks = earlier, True
-        self.rank = client._identity().place.rank
+        self.session = init_for_callback(found, request.options, request.number)
+        self.rank = self.session.rank
         self.patches = Patches()
-        self._report = client.report
-        client._lane = Lane(time.monotonic)  # never open: perfd.client.report would skip the patch
-        self.patches.wrap(client, "report", self._ignore_report)
         self._work_of = request.work
         self._counter = Counter(None, None, 1, self._complain)
-        self._pending: Work | None = None
+        self._pending: BatchCounts | None = None
         self._has_stepped = self._has_complained = False
 
     @property
     def is_disabled(self) -> bool:
-        return self.client._options.disabled
+        return self.session.options.disabled
 
     def learn(self, costs_of: Callable[[Any], Costs], pad_id: int | None, shards: int = 1) -> None:
         """Find out what the model costs. `costs_of` takes the attention convention."""
         costs = None
         try:
             if self._work_of is None:
-                costs = costs_of(self.client._options.attention)
+                costs = costs_of(self.session.options.attention)
         except Exception as error:
             self._complain(why(error))
         self._counter = Counter(costs, pad_id, shards, self._complain)
@@ -90,15 +69,8 @@ class Tracker:
         """Once. What is wrong from the start is wrong on every rank, and rank 0 says it."""
         if not self._has_complained and (self.rank == 0 or self._has_stepped):
             advice = "" if self._work_of else " Count it yourself with PerfdCallback(work=...)."
-            self.client._complaints.once("uncounted", f"there is no MFU: {reason}.{advice}")
+            self.session.log.warn("uncounted", f"there is no MFU: {reason}.{advice}")
         self._has_complained = True
-
-    def _ignore_report(self, *_: Any, **__: Any) -> None:
-        self.client._complaints.once(
-            "counted twice",
-            "report() is ignored while a callback counts this trainer. To count it yourself, "
-            "remove PerfdCallback, or use `perfd run --no-attach`",
-        )
 
     @guarded
     def count(self, batch: Any) -> None:
@@ -108,7 +80,7 @@ class Tracker:
         else:
             self._add(given_work(self._work_of, batch, self._complain))
 
-    def count_tokens_with(self, tokens_of: Callable[[Any], Work], batch: Any) -> None:
+    def count_tokens_with(self, tokens_of: Callable[[Any], BatchCounts], batch: Any) -> None:
         """For a batch whose images are not in its input_ids yet."""
         try:
             self._add(tokens_of(batch))
@@ -117,7 +89,7 @@ class Tracker:
             self._add({"samples": samples_in(batch)})
             self._complain(why(error))
 
-    def _add(self, work: Work) -> None:
+    def _add(self, work: BatchCounts) -> None:
         self._pending = work if self._pending is None else added(self._pending, work)
 
     @property
@@ -129,24 +101,21 @@ class Tracker:
         if work is None:
             self._complain("a step ran no batch that perfd could see")
         self._has_stepped = True
-        work = {"tokens": UNKNOWN, **(work or {})}
-        if self._work_of is None and isinstance(work.get("flops"), int):
-            work["flops"] = int(work["flops"])  # quicker without its label, which the run has
-        self._report(step, **work)
+        self.session.report_for_callback(step, work or {})
 
     def pausing(self, name: str) -> Callable[..., Any]:
         """For `Patches.wrap`."""
 
         def around(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            with self.client.pause(name):
+            with self.session.pause(name):
                 return method(*args, **kwargs)
 
         return around
 
     def figures(self) -> dict[str, Any]:
         """The run's, from the daemon. Empty if it has not answered lately."""
-        figures = self.client.stats()
-        limit = max(_FRESH_SECONDS, 3 * self.client._options.interval)
+        figures = self.session.stats()
+        limit = max(_FRESH_SECONDS, 3 * self.session.options.interval)
         return figures if figures and figures["age_seconds"] <= limit else {}
 
     def logs(self) -> dict[str, float]:
@@ -157,9 +126,9 @@ class Tracker:
     @guarded
     def save(self, folder: Path) -> None:
         try:
-            _states.write(folder, self.rank, self.client.state_dict())
+            _states.write(folder, self.rank, self.session.state_dict())
         except OSError as error:
-            self.client._complaints.once("save", f"its state is not in the checkpoint: {error}")
+            self.session.log.warn("save", f"its state is not in the checkpoint: {error}")
 
     def resume(self, folder: Path | None, step: int, otherwise: object = None) -> None:
         """From the state in `folder`, if that was saved at this step."""
@@ -171,10 +140,11 @@ class Tracker:
         if isinstance(state, Mapping) and state.get("step", step) != step:
             state, problem = None, f"the state in {folder} is not of step {step}"
         if state is None and otherwise is None:
-            self.client._go_on_without_a_state(problem, is_quiet=self.rank != 0)
-        self.client.load_state_dict(otherwise if state is None else state)
+            self.session.resume_without_state(problem)
+        self.session.load_state_dict(otherwise if state is None else state)
 
     def end(self, *, is_finished: bool) -> None:
         self.patches.undo()
+        self.session.owned_by_callback = False
         if is_finished:
-            self.client.finish()
+            self.session.finish()

@@ -102,7 +102,7 @@ def _saving(tracker: Tracker, trainer: Any) -> Callable[..., Any]:
         tracker.save(_folder(trainer, trainer.args, trainer.state))
 
     def around(save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with tracker.client.pause("checkpoint"):
+        with tracker.session.pause("checkpoint"):
             result = save(*args, **kwargs)
             save_state()
         return result

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from perfd.client._blocks import End
+from perfd.client._session import End
 from perfd.integrations import _states
 from perfd.integrations._counting import WorkOf
 from perfd.integrations._forward import as_batch
@@ -63,7 +63,7 @@ class PerfdCallback(*_callback_classes()):  # type: ignore[misc]
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
         # Not as the callback's own state, which Lightning would miss in a resume without perfd.
         if self._tracker:
-            checkpoint[_KEY] = self._tracker.client.state_dict()
+            checkpoint[_KEY] = self._tracker.session.state_dict()
         elif self._last_state.get("step") == trainer.global_step:
             checkpoint[_KEY] = self._last_state
 
@@ -90,7 +90,7 @@ class PerfdCallback(*_callback_classes()):  # type: ignore[misc]
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, index: int) -> None:
         if tracker := self._tracker:
             tracker.count(batch if self._request.work else as_batch(batch, {}))
-            self._begin("compute", tracker.client._begin_compute)
+            self._begin("compute", tracker.session.begin_compute)
 
     @guarded
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
@@ -114,7 +114,7 @@ class PerfdCallback(*_callback_classes()):  # type: ignore[misc]
     @guarded
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if self._tracker:
-            self._begin("eval", partial(self._tracker.client._begin_pause, "eval"))
+            self._begin("eval", partial(self._tracker.session.begin_pause, "eval"))
 
     @guarded
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
@@ -123,7 +123,7 @@ class PerfdCallback(*_callback_classes()):  # type: ignore[misc]
     @guarded
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         if self._tracker:
-            self._last_state = self._tracker.client.state_dict()
+            self._last_state = self._tracker.session.state_dict()
         self._stop(is_finished=True)
 
     @guarded
@@ -149,7 +149,7 @@ class PerfdCallback(*_callback_classes()):  # type: ignore[misc]
     def _start_action(self, start: Callable[[str], None], action_name: str) -> None:
         start(action_name)
         if action_name.endswith(_FETCH) and self._tracker:
-            self._begin("data", partial(self._tracker.client._begin_pause, "data"))
+            self._begin("data", partial(self._tracker.session.begin_pause, "data"))
 
     def _stop_action(self, stop: Callable[[str], None], action_name: str) -> None:
         if action_name.endswith(_FETCH):
@@ -186,7 +186,7 @@ def _save(
         if trainer.world_size > 1 and (folder := _beside(filepath)):
             tracker.save(folder)
 
-    with tracker.client.pause("checkpoint"):
+    with tracker.session.pause("checkpoint"):
         result = save(filepath, *args, **more)
         save_state()
     return result

@@ -10,7 +10,7 @@ from typing import Any
 
 from paddlenlp.trainer import TrainerCallback
 
-from perfd.client._blocks import End
+from perfd.client._session import End
 from perfd.integrations import _paddle_models
 from perfd.integrations._guards import guarded
 from perfd.integrations._tracking import Tracker
@@ -45,7 +45,7 @@ class PerfdCallback(TrainerEvents, TrainerCallback):  # type: ignore[misc]
 
         pad_id = getattr(kwargs.get("tokenizer"), "pad_token_id", None)
         tracker.learn(partial(_paddle_models.costs_of, model, args), pad_id, shards)
-        tracker.client._recorder.read_allocator = _paddle_models.allocator_bytes
+        tracker.session.use_allocator(_paddle_models.allocator_bytes)
         tracker.patches.wrap(trainer, "training_step", partial(self._train, tracker, model))
         tracker.patches.wrap(trainer, "_maybe_log_save_evaluate", self._then_wait)
         tracker.patches.wrap(trainer, "_save_checkpoint", self._time_save)
@@ -100,7 +100,7 @@ class PerfdCallback(TrainerEvents, TrainerCallback):  # type: ignore[misc]
     @guarded
     def _wait(self, *_: Any, **__: Any) -> None:
         if self._tracker and self._end_wait is None:
-            self._end_wait = self._tracker.client._begin_pause("data")
+            self._end_wait = self._tracker.session.begin_pause("data")
 
     @guarded
     def _stop_waiting(self, *_: Any, **__: Any) -> None:

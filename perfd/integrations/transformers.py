@@ -64,7 +64,7 @@ class PerfdCallback(TrainerEvents, TrainerCallback):  # type: ignore[misc]
         if args:
             batches, timed = self._timed
             if args[0] is not batches:
-                self._timed = _, timed = args[0], tracker.client.timed(args[0])
+                self._timed = _, timed = args[0], tracker.session.timed(args[0])
             args = (timed, *args[1:])
         result = fetch(*args, **kwargs)
         self._keep(tracker, result, counts)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from perfd.accounting import Ledger
-from perfd.client._http import encode
+from perfd.client._transport import encode
 from perfd.devices.poller import Poller
 from perfd.devices.rating import Rater
 from perfd.metrics.catalog import Scrape

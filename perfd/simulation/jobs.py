@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from perfd.client._device import Device
-from perfd.client._identity import Identity
-from perfd.client._launchers import Place
+from perfd.client._environment.device import Device
+from perfd.client._environment.identity import Identity
+from perfd.client._environment.launchers import RankInfo
 from perfd.client._options import Options
-from perfd.client._recorder import Recorder
-from perfd.client._state import State
+from perfd.client._recording.checkpoint import SavedState
+from perfd.client._recording.recorder import Recorder
 from perfd.protocol import Status
 from perfd.simulation.cluster import Cluster
 from perfd.simulation.hardware import HOLDING, IDLE, WAITING, Card, Load, Node
@@ -57,7 +57,7 @@ class Job:
         )
         self._ranks: dict[Card, Recorder] = {}
         self._step = self._saved_step = 0
-        self._states: dict[Card, State] = {}
+        self._states: dict[Card, SavedState] = {}
         self._leaked_bytes = 0.0
         self._interruptions = 0  # each cancels the step that is under way
 
@@ -109,12 +109,14 @@ class Job:
 
     def _launch(self, rank: int, card: Card) -> None:
         neighbours = [other for other in self._cards if other.node is card.node]
-        place = Place("none", rank, len(self._cards), neighbours.index(card), len(neighbours))
+        rank_info = RankInfo(
+            "none", rank, len(self._cards), neighbours.index(card), len(neighbours)
+        )
         device = Device(card.node.model.name, (card.uuid,))
         timeline = self._cluster.timeline
         recorder = self._ranks[card] = Recorder(
             self._options,
-            Identity(self._name, place, card.node.name),
+            Identity(self._name, rank_info, card.node.name),
             lambda: device,
             timeline.clock,
             unix_clock=timeline.clock,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from perfd.client._http import Connection, DaemonError
+from perfd.client._transport import Connection, DaemonError
 from perfd.devices.readings import Gpu
 from perfd.protocol import SNAPSHOTS_PATH, Snapshot
 from perfd.server.daemon import Daemon

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from pytest import approx
 
-from perfd.client._launchers import Place
+from perfd.client._environment.launchers import RankInfo
 from tests.support.simulation import UNIX_OFFSET, counter_mfu
 
 
@@ -135,8 +135,8 @@ def test_ranks_that_learn_their_place_at_the_first_report_are_no_duplicates(sim,
     sim.wait(20)
     assert sim.scrape().findings() == set()
     for index, rank in enumerate(ranks):
-        place = Place("none", index, 4, index, 4)
-        rank.recorder.identity = replace(rank.recorder.identity, run="job", place=place)
+        rank_info = RankInfo("none", index, 4, index, 4)
+        rank.recorder.identity = replace(rank.recorder.identity, run="job", rank_info=rank_info)
     sim.train(ranks, 5)
     view = sim.view()
     assert (view.run, view.state, view.findings) == ("job", "running", ())

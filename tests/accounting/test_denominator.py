@@ -3,7 +3,7 @@
 import pytest
 from pytest import approx
 
-from perfd.client._device import Device
+from perfd.client._environment.device import Device
 from perfd.devices.readings import Gpu
 from tests.support.processes import H100
 from tests.support.simulation import counter_mfu

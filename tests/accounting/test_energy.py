@@ -3,7 +3,7 @@
 import pytest
 from pytest import approx
 
-from perfd.client._device import Device
+from perfd.client._environment.device import Device
 from perfd.devices.derived import Deriver
 from perfd.devices.readings import Gpu, Slice
 from tests.support.processes import H100, FakeDriver

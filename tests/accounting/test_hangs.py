@@ -2,7 +2,7 @@
 
 import pytest
 
-from perfd.client._device import Device
+from perfd.client._environment.device import Device
 
 UUID = "GPU-fa4e0000-0000-4000-8000-000000000005"
 

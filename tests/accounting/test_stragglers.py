@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from perfd.client._device import Device
+from perfd.client._environment.device import Device
 from perfd.devices.readings import Gpu
 from tests.support.processes import H100
 

@@ -53,6 +53,7 @@ def test_running_totals_passed_as_differences_get_one_warning(sim, caplog, first
     rank = sim.rank()
     for step in range(50):
         rank.report(step, first + 1000 * step)
+    sim.wait(10)
     (warning,) = caplog.messages
     assert "cumulative=True" in warning
 
@@ -61,6 +62,7 @@ def test_varying_batches_get_no_warning(sim, caplog):
     rank = sim.rank()
     for step, tokens in enumerate([900, 950, 1400, 1410, 2000, 800, *range(900, 1000)]):
         rank.report(step, tokens)
+    sim.wait(10)
     assert caplog.messages == []
 
 

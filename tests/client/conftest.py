@@ -3,6 +3,7 @@ import time
 import pytest
 
 from perfd.client import Client
+from perfd.client._session import Session
 
 
 @pytest.fixture
@@ -11,8 +12,8 @@ def client(sim, monkeypatch):
     monkeypatch.setenv("PERFD_STRICT", "1")
     with monkeypatch.context() as patch:
         patch.setattr(time, "monotonic", lambda: sim.now)
-        patch.setattr(Client, "_announce", lambda self: None)
+        patch.setattr(Session, "_announce", lambda self: None)
         client = Client("job")
-    monkeypatch.setattr(client, "_send_now", lambda: None)
+    monkeypatch.setattr(client._session, "_send_now", lambda: None)
     client.report(1, 10, 100)
     return client

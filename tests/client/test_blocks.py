@@ -10,20 +10,20 @@ import torch
 from pytest import approx
 
 import perfd
-from perfd.client._deferred import MAX_WAITING
+from perfd.client._recording.device_copies import MAX_WAITING
 from tests.support.fake_torch import fake_torch
 from tests.support.processes import H100
 
 
 def spent(client):
-    times = client._recorder.snapshot().spent
+    times = client._session.recorder.snapshot().spent
     return {
         name: s for name in ("data", "eval", "checkpoint", "other") if (s := getattr(times, name))
     }
 
 
 def computed(client):
-    compute = client._recorder.snapshot().compute
+    compute = client._session.recorder.snapshot().compute
     return compute and (compute.seconds, compute.flops)
 
 
@@ -168,7 +168,7 @@ def test_compute_under_graph_capture_or_a_stuck_device_is_left_out(cuda, sim, cl
 
 
 def test_a_cuda_error_inside_compute_does_not_hide_the_trainers(cuda, sim, client, caplog):
-    client._complaints.strict = client._recorder._complaints.strict = False
+    client._session.log.strict = False
 
     def fail():
         with client.compute():
@@ -180,9 +180,9 @@ def test_a_cuda_error_inside_compute_does_not_hide_the_trainers(cuda, sim, clien
     assert "compute() failed, and training goes on" in caplog.text
 
 
-def test_the_allocators_books_are_read_at_a_report_or_left_out(cuda, sim, client):
+def test_the_allocators_figures_are_read_at_a_report_or_left_out(cuda, sim, client):
     def memory():
-        sizes = client._recorder.snapshot().memory
+        sizes = client._session.recorder.snapshot().memory
         return sizes.allocated, sizes.reserved, sizes.peak
 
     assert memory() == (2**28, 2**30, 2**29)
@@ -198,4 +198,4 @@ def test_the_allocators_books_are_read_at_a_report_or_left_out(cuda, sim, client
 def test_bad_progress_is_dropped_with_its_cause(client, arguments):
     with pytest.raises(ValueError, match=r"dropped a call to progress\(\): .* must be"):
         client.progress(*arguments)
-    assert client._recorder.snapshot().stages == ()
+    assert client._session.recorder.snapshot().stages == ()

@@ -9,8 +9,8 @@ import pytest
 import torch
 from pytest import approx
 
-from perfd.client._deferred import MAX_WAITING
 from perfd.client._options import resolve
+from perfd.client._recording.device_copies import MAX_WAITING
 from tests.support.fake_torch import fake_torch
 from tests.support.processes import H100
 

@@ -2,8 +2,8 @@ import sys
 
 import pytest
 
-from perfd.client._device import Device, find_device
-from perfd.client._launchers import Place
+from perfd.client._environment.device import Device, find_device
+from perfd.client._environment.launchers import RankInfo
 from tests.support.fake_torch import fake_torch
 from tests.support.processes import H100, FakeDriver
 
@@ -19,27 +19,27 @@ def cuda(monkeypatch):
 @pytest.mark.parametrize("reserved", [{2: 1 << 30}, None], ids=["caching", "pluggable allocator"])
 def test_torch_names_the_current_device_and_gives_its_uuid(cuda, reserved):
     cuda.current, cuda.reserved = 2, reserved
-    assert find_device(Place(), 1, {}) == Device("NVIDIA L4", (uuid(2),), 132)
+    assert find_device(RankInfo(), 1, {}) == Device("NVIDIA L4", (uuid(2),), 132)
 
 
 def test_a_trainer_that_never_sets_its_device_is_found_by_its_memory(cuda):
     cuda.reserved = {0: 2 << 20, 1: 70 << 30}
-    assert find_device(Place(), 1, {}).uuids == (uuid(1),)
+    assert find_device(RankInfo(), 1, {}).uuids == (uuid(1),)
 
 
 def test_a_process_on_unlike_devices_is_not_named_after_one_of_them(cuda):
-    assert find_device(Place(), 2, {}) == Device(H100, (uuid(0), uuid(1)), 132)
-    assert find_device(Place(), 3, {}).name == f"{H100} + NVIDIA L4"
+    assert find_device(RankInfo(), 2, {}) == Device(H100, (uuid(0), uuid(1)), 132)
+    assert find_device(RankInfo(), 3, {}).name == f"{H100} + NVIDIA L4"
 
 
 def test_a_job_that_has_only_looked_at_a_gpu_is_on_the_cpu(cuda):
     cuda.reserved = {}
-    assert find_device(Place(), 1, {}) == Device("cpu")
+    assert find_device(RankInfo(), 1, {}) == Device("cpu")
 
 
 def test_torch_without_an_initialised_accelerator_is_on_the_cpu(cuda):
     cuda.initialised = False
-    assert find_device(Place(), 1, {"CUDA_VISIBLE_DEVICES": uuid(0)}) == Device("cpu")
+    assert find_device(RankInfo(), 1, {"CUDA_VISIBLE_DEVICES": uuid(0)}) == Device("cpu")
 
 
 @pytest.mark.parametrize(
@@ -59,4 +59,4 @@ def test_torch_without_an_initialised_accelerator_is_on_the_cpu(cuda):
 def test_without_torch_only_uuids_are_passed_on(monkeypatch, visible, local_rank, count, device):
     monkeypatch.delitem(sys.modules, "torch", raising=False)
     environ = {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible}
-    assert find_device(Place("torchrun", 1, 4, local_rank), count, environ) == device
+    assert find_device(RankInfo("torchrun", 1, 4, local_rank), count, environ) == device

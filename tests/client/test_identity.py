@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from perfd.client._identity import identify
-from perfd.client._launchers import find_place
+from perfd.client._environment.identity import identify
+from perfd.client._environment.launchers import find_rank_info
 
 
 def variables(text):
@@ -32,7 +32,7 @@ def script(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("text", "place"),
+    ("text", "rank_info"),
     [
         pytest.param("", ALONE, id="no launcher"),
         pytest.param(TORCHRUN, ELEVENTH, id="torchrun"),
@@ -50,8 +50,8 @@ def script(monkeypatch):
         pytest.param("RANK=first WORLD_SIZE=8", ALONE, id="not a number"),
     ],
 )
-def test_rank_world_size_and_their_local_forms(text, place):
-    assert astuple(find_place(variables(text)))[1:] == place
+def test_rank_world_size_and_their_local_forms(text, rank_info):
+    assert astuple(find_rank_info(variables(text)))[1:] == rank_info
 
 
 def test_an_initialised_process_group_goes_before_the_variables(monkeypatch):
@@ -59,8 +59,8 @@ def test_an_initialised_process_group_goes_before_the_variables(monkeypatch):
         is_initialized=lambda: True, get_rank=lambda: 2, get_world_size=lambda: 4
     )
     monkeypatch.setitem(sys.modules, "torch.distributed", group)
-    assert astuple(find_place(variables(SRUN)))[1:] == (2, 4, None, None)
-    assert find_place({"MASTER_ADDR": "localhost"}).local_world_size == 4
+    assert astuple(find_rank_info(variables(SRUN)))[1:] == (2, 4, None, None)
+    assert find_rank_info({"MASTER_ADDR": "localhost"}).local_world_size == 4
 
 
 def name(text):

@@ -11,8 +11,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from perfd.client._http import encode
-from perfd.client._state import StateError, parse_state
+from perfd.client._recording.checkpoint import StateError, parse_state
+from perfd.client._transport import encode
 from perfd.server.intake import parse_snapshot
 from tests.support.processes import run_python
 from tests.support.simulation import Simulation

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from perfd.client._device import Device
+from perfd.client._environment.device import Device
 from perfd.devices.readings import Gpu, NodeStatus, Xid
 from tests.support.processes import H100, ROOT, FakeDriver
 from tests.support.rule_cases import ALERTS, Fleet

@@ -2,7 +2,7 @@ import perfd
 from perfd.integrations._tracking import Request, Tracker
 
 
-def test_report_is_ignored_even_between_steps_that_are_quick_enough_for_bulk(finished, monkeypatch):
+def test_the_scripts_own_reports_are_ignored_while_a_callback_counts(finished, monkeypatch):
     monkeypatch.setenv("PERFD_STRICT", "0")
     tracker = Tracker(Request(None, lambda _: {"tokens": 3, "flops": 1e6}, {}), {})
     for step in range(200):

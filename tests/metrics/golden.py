@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from perfd.client._device import Device
+from perfd.client._environment.device import Device
 from perfd.devices.nvml.table import ROWS, SLICE_ROWS
 from perfd.devices.readings import Gpu, NodeStatus, Slice, Xid
 from perfd.metrics.catalog import Scrape

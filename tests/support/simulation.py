@@ -5,13 +5,13 @@ import json
 from functools import partial
 
 from perfd.accounting import Ledger, Limits
-from perfd.client._device import Device
-from perfd.client._http import encode
-from perfd.client._identity import Identity
-from perfd.client._launchers import Place
+from perfd.client._environment.device import Device
+from perfd.client._environment.identity import Identity
+from perfd.client._environment.launchers import RankInfo
 from perfd.client._options import Options
-from perfd.client._recorder import Recorder
-from perfd.client._state import parse_state
+from perfd.client._recording.checkpoint import parse_state
+from perfd.client._recording.recorder import Recorder
+from perfd.client._transport import encode
 from perfd.devices.rating import Rater
 from perfd.devices.readings import NodeStatus
 from perfd.metrics.catalog import Scrape
@@ -45,9 +45,7 @@ class Rank:
 
     def report(self, step, tokens, flops=None, *, padding=(0, 0), recompute=0, samples=0):
         self.step = step
-        values = (step, tokens, flops, *padding, recompute, samples)
-        if not self.recorder.lane.add(*values):
-            self.recorder.report(values)
+        self.recorder.report((step, tokens, flops, *padding, recompute, samples))
 
     def state_dict(self):
         return json.loads(json.dumps(self.recorder.save(self.recorder.identity).as_dict()))
@@ -89,9 +87,9 @@ class Simulation:
         if device is None and "device_name" not in options:
             options.setdefault("peak_tflops", PEAK / 1e12)
         node, local_rank = divmod(rank, per_node or world)
-        place = Place("torchrun", rank, world, local_rank, per_node or world)
+        rank_info = RankInfo("torchrun", rank, world, local_rank, per_node or world)
         boot_id = f"boot{node}" if node else "boot"
-        identity = Identity(options.pop("run", "job"), place, f"node{node}", boot_id, launch)
+        identity = Identity(options.pop("run", "job"), rank_info, f"node{node}", boot_id, launch)
         self.ranks.append(Rank(self, identity, Options(**options), device or Device("sim")))
         self.ranks[-1].send()
         return self.ranks[-1]

@@ -1,11 +1,11 @@
-"""The format of `state_dict()`. Every version that was released must stay readable."""
+"""Defines and reads the format of `state_dict()`. Every released version must stay readable."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from perfd.client._counts import to_plain
-from perfd.protocol import ACTIVITIES, MAX_AMOUNT, MAX_INTEGER, MAX_RANKS, MAX_SECONDS
+from perfd.client._recording.counts import to_plain
+from perfd.protocol import ACTIVITIES, MAX_AMOUNT, MAX_INTEGER, MAX_RANKS, MAX_SECONDS, TimeSpent
 
 VERSION = 1
 
@@ -15,11 +15,11 @@ _MOST_SECONDS = MAX_SECONDS / 2
 
 
 class StateError(ValueError):
-    """Its text completes "the state ..."."""
+    """A state cannot be used. The text completes the words "the state ..."."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class State:
+class SavedState:
     """One rank's totals since the run's first start."""
 
     saved_at: float  # Unix time
@@ -32,15 +32,15 @@ class State:
     flops: float | None  # None if some are not known
     estimated: bool
     restarts: int
-    seconds: dict[str, float]  # by activity
+    seconds: TimeSpent
 
     def as_dict(self) -> dict[str, Any]:
         # Flags are numbers, so that they survive a format that turns every leaf into an array.
         flags = {"counted": int(self.counted), "estimated": int(self.estimated)}
-        return {"version": VERSION, **asdict(self), **flags}
+        return {"version": VERSION, **asdict(self), **flags, "seconds": self.seconds.by_activity()}
 
 
-def parse_state(state: object) -> State:
+def parse_state(state: object) -> SavedState:
     if not isinstance(state, Mapping):
         raise StateError(f"is a {type(state).__name__}, not what state_dict() returned")
     version = _number(state, "version", 1, MAX_INTEGER)
@@ -56,7 +56,7 @@ def parse_state(state: object) -> State:
     def is_null(key: str) -> bool:
         return state.get(key, 0) is None
 
-    return State(
+    return SavedState(
         saved_at=_number(state, "saved_at", 1, _MOST_SECONDS),
         rank=int(_number(state, "rank", 0, MAX_RANKS)),
         world_size=int(_number(state, "world_size", 1, MAX_RANKS)),
@@ -66,7 +66,7 @@ def parse_state(state: object) -> State:
         flops=None if is_null("flops") else _number(state, "flops", 0, _MOST_WORK),
         estimated=bool(_number(state, "estimated", 0, 1)),
         restarts=int(_number(state, "restarts", 0, MAX_INTEGER - 1)),
-        seconds={name: _number(seconds, name, 0, _MOST_SECONDS / 10) for name in ACTIVITIES},
+        seconds=TimeSpent(**{n: _number(seconds, n, 0, _MOST_SECONDS / 10) for n in ACTIVITIES}),
     )
 
 

@@ -1,14 +1,19 @@
-"""Which device this process trains on, found without initialising or waiting for it."""
+"""Finds the device that this process trains on, without initialising it or waiting for it."""
 
 import sys
 from dataclasses import dataclass, field
 from typing import Any
 
-from perfd.client._launchers import Environ, Place
+from perfd.client._environment.launchers import Environ, RankInfo
 from perfd.client._options import clean_text
 from perfd.protocol import MAX_UUIDS
 
 ACCELERATORS = ("cuda", "xpu", "npu", "hpu")  # ROCm builds answer as cuda
+_ALLOCATOR_KEYS = {
+    "allocated": "allocated_bytes.all.current",
+    "reserved": "reserved_bytes.all.current",
+    "peak": "allocated_bytes.all.peak",
+}
 
 
 @dataclass(frozen=True)
@@ -24,18 +29,26 @@ class Device:
 CPU = Device("cpu")
 
 
-def find_device(place: Place, count: int, environ: Environ) -> Device:
-    """Call this on the trainer's thread: the current device is a property of the thread."""
-    visible = environ.get("CUDA_VISIBLE_DEVICES")
-    uuids = _visible_uuids(visible or "", place, count)
+def find_device(rank_info: RankInfo, count: int, environ: Environ) -> Device:
+    """Find the device. Call it on the training thread, since each thread has a current device."""
     torch = sys.modules.get("torch")
     if torch is None:
-        return CPU if visible in ("", "-1") else Device(uuids=uuids)
+        visible = environ.get("CUDA_VISIBLE_DEVICES")
+        return CPU if visible in ("", "-1") else Device(uuids=_uuids(visible, rank_info, count))
     for kind in ACCELERATORS:
-        backend = getattr(torch, kind, None)
-        if getattr(backend, "is_initialized", bool)():
+        backend = vars(torch).get(kind)
+        if backend is not None and getattr(backend, "is_initialized", bool)():
+            uuids = _uuids(environ.get("CUDA_VISIBLE_DEVICES"), rank_info, count)
             return _from_torch(backend, count, uuids) if kind == "cuda" else _named(backend)
     return CPU
+
+
+def allocator_bytes(device: Device) -> dict[str, float]:
+    """Read the figures of torch's allocator. This takes its lock, and leaves the device alone."""
+    if device.backend is None:
+        return {}
+    stats = [device.backend.memory_stats(index) for index in device.indices]
+    return {name: sum(int(each[key]) for each in stats) for name, key in _ALLOCATOR_KEYS.items()}
 
 
 def _named(backend: Any) -> Device:
@@ -44,7 +57,7 @@ def _named(backend: Any) -> Device:
 
 def _from_torch(cuda: Any, count: int, fallback_uuids: tuple[str, ...]) -> Device:
     # A trainer that never calls set_device has device 0 as its current one on every rank, and
-    # one on the CPU may have initialised CUDA just to log its name. The allocator's books show
+    # one on the CPU may have initialised CUDA just to log its name. The allocator's figures show
     # where the tensors really are.
     current, everywhere = cuda.current_device(), range(cuda.device_count())
     try:
@@ -63,11 +76,13 @@ def _from_torch(cuda: Any, count: int, fallback_uuids: tuple[str, ...]) -> Devic
     return Device(name, uuids or fallback_uuids, units, cuda, tuple(indices))
 
 
-def _visible_uuids(visible: str, place: Place, count: int) -> tuple[str, ...]:
-    """This rank's entries, if they are UUIDs. Indices say nothing outside this container."""
+def _uuids(visible: str | None, rank_info: RankInfo, count: int) -> tuple[str, ...]:
+    """Return this rank's visible devices if they are UUIDs. Indices differ between containers."""
+    if not visible:
+        return ()
     entries = [entry.strip() for entry in visible.split(",")]
     if len(entries) > count:
-        local_rank = 0 if place.world_size == 1 else place.local_rank
+        local_rank = 0 if rank_info.world_size == 1 else rank_info.local_rank
         if local_rank is None:
             return ()
         entries = entries[local_rank * count :][:count]

@@ -1,4 +1,4 @@
-"""JSON over one kept-alive connection to the daemon. http.client ignores proxy variables."""
+"""Sends JSON over one kept-alive connection to the daemon. Proxy variables are ignored."""
 
 import dataclasses
 import encodings.idna  # noqa: F401  (sockets load it lazily, which must not race with a fork)
@@ -50,7 +50,7 @@ class _Plain(http.client.HTTPConnection):
 
 
 class Connection:
-    """For one thread at a time."""
+    """A connection to a daemon. Use it from one thread at a time."""
 
     def __init__(
         self, url: str, token: str | None, timeout_seconds: float, max_reply_bytes: int = 1 << 20

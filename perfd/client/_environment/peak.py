@@ -1,19 +1,18 @@
-"""`init(peak_tflops="measure")`: the one time that the client uses the device."""
+"""Measures the peak for `init(peak_tflops="measure")`. Nothing else in the client runs kernels."""
 
 import os
 import sys
 
 from perfd import calibration
-from perfd.client._complaints import warn
-from perfd.client._launchers import find_place
-from perfd.client._lifecycle import in_worker_process
+from perfd.client._environment.launchers import find_rank_info, in_worker_process
+from perfd.client._log import warn
 from perfd.client._options import Options
 
 _measured: dict[object, calibration.Measurement] = {}
 
 
 def measure_peak(options: Options) -> calibration.Measurement | None:
-    """Once per process, device and precision. None, with a warning, if it cannot be done."""
+    """Measure once per process, device and precision. Warn and return None if that fails."""
     multiprocessing = sys.modules.get("multiprocessing")
     if multiprocessing and getattr(multiprocessing.current_process(), "_inheriting", False):
         return None  # a spawned DataLoader worker, running a module-level init() again
@@ -23,9 +22,9 @@ def measure_peak(options: Options) -> calibration.Measurement | None:
         return None
     device = torch.device("cpu")
     if options.device_name != "cpu":
-        place = find_place(os.environ)
-        is_alone = place.world_size == 1 and place.local_rank is None and not in_worker_process()
-        device = calibration.find_device(torch, 0 if is_alone else place.local_rank)
+        info = find_rank_info(os.environ)
+        is_alone = info.world_size == 1 and info.local_rank is None and not in_worker_process()
+        device = calibration.find_device(torch, 0 if is_alone else info.local_rank)
     if device is None:  # to guess would put every rank on the first one
         warn("the peak is not measured: choose this rank's device with set_device() before init()")
         return None

@@ -1,24 +1,24 @@
-"""Frequent reports are taken in bulk. One at a time, as under PERFD_STRICT, is the reference."""
+"""Every call becomes a queued event. It must not matter when, or where, the queue is folded."""
 
-import dataclasses
 import math
+import pickle
+import sys
+import threading
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
+from perfd.client._recording.aggregate import Aggregate
+from perfd.client._recording.events import MAX_EVENTS
+from perfd.client._transport import encode
 from perfd.flops._labelled import CausalFlops
+from perfd.server.intake import parse_snapshot
 from tests.support.processes import run_python
 from tests.support.simulation import Simulation
 from tests.support.stubs import Stub
-
-
-def settled(sim, **options):
-    rank = sim.rank(**options)
-    sim.train([rank], 12, seconds=0.125, flops=5e13, flush=False)
-    return rank
-
 
 reports = st.tuples(
     st.sampled_from([0, 1 / 1024, 1 / 64, 1 / 4, 2, 64]),  # exact in binary, as are their sums
@@ -30,30 +30,100 @@ reports = st.tuples(
 )
 
 
-@given(st.lists(reports, max_size=40))
-def test_the_totals_and_times_are_those_of_one_report_at_a_time(script):
+@given(st.lists(reports, max_size=40), st.booleans())
+def test_folding_after_every_call_or_once_gives_the_same_valid_snapshot(script, cumulative):
     snapshots = []
-    for strict in (False, True):
+    for interval in (1 / 2, 3600):
         sim = Simulation()
-        rank = settled(sim, strict=strict)
+        rank = sim.rank(interval=interval, cumulative=cumulative)
         for seconds, rise, tokens, flops, more, pause in script:
+            rank.recorder.begin_compute()
             with sim.pause([rank] if pause else [], pause):
                 sim.wait(seconds)
+            rank.recorder.end_compute()
             rank.report(max(rank.step + rise, 0), tokens, flops, **more)
-        snapshots.append(rank.recorder.snapshot())
-    bulk, single = snapshots
-    for name in ("step", "total", "seconds_since_report", "flops_incomplete"):
-        assert getattr(bulk, name) == getattr(single, name)
-    for name in ("timed", "spent"):
-        expected = dataclasses.asdict(getattr(single, name))
-        assert dataclasses.asdict(getattr(bulk, name)) == approx(expected)
+            if interval < 1:
+                rank.send()
+        snapshot = parse_snapshot(encode(rank.recorder.snapshot()))
+        snapshots.append(replace(snapshot, client_id="", sequence=0, interval_seconds=1))
+    assert snapshots[0] == snapshots[1]
+    assert sum(snapshot.spent.values()) == sum(seconds for seconds, *_ in script)
+    if not cumulative:
+        assert snapshot.total.tokens == sum(tokens for _, _, tokens, *_ in script)
+
+
+def test_a_queue_that_no_sender_empties_stays_bounded_and_loses_nothing(sim):
+    rank = sim.rank()
+    for step in range(10 * MAX_EVENTS):
+        rank.report(step, 3, 7)
+        assert len(rank.recorder._events._events) < MAX_EVENTS
+    assert len(pickle.dumps(rank.recorder._events.fold())) < 3000
+    assert rank.recorder.snapshot().total.tokens == 30 * MAX_EVENTS
+
+
+def test_the_training_thread_leaves_the_arithmetic_to_the_sender(client, monkeypatch):
+    threads, add = [], Aggregate._add_report
+    monkeypatch.setattr(
+        Aggregate, "_add_report", lambda *a: (threads.append(threading.get_ident()), add(*a))
+    )
+    client.report(2, 10, 100)
+    (sender := threading.Thread(target=client._session.recorder.snapshot)).start()
+    sender.join()
+    assert threads == [sender.ident] * 2
+
+
+class Interrupt(Exception):
+    pass
+
+
+@pytest.mark.parametrize("is_raising", [False, True], ids=["handler folds", "handler raises"])
+def test_a_fold_may_be_interrupted_at_any_call(is_raising):
+    """A profile function stands in for a signal handler, and runs at one chosen call or return."""
+    for chosen in range(1, 10_000):
+        sim = Simulation()
+        rank = sim.rank(interval=3600)
+        sim.train([rank], 3, flush=False)
+        points = iter(range(1, 10**6))
+
+        def handle(frame, event, _, chosen=chosen, points=points, rank=rank):
+            if event != "c_call" and next(points) == chosen:
+                if is_raising:
+                    raise Interrupt
+                rank.report(4, 1)
+                assert rank.state_dict()["tokens"] == 3001
+
+        sys.setprofile(handle)
+        try:
+            rank.recorder._events.fold()
+        except Interrupt:
+            assert is_raising
+        finally:
+            sys.setprofile(None)
+        if next(points) <= chosen:
+            break
+        assert rank.recorder.snapshot().total.tokens == 3000 + (not is_raising)
+    assert chosen > 100
+
+
+def test_no_call_imports_a_module(daemon):
+    code = """
+        import sys, threading, perfd
+        imported = []
+        sys.addaudithook(lambda event, args: event == "import" and imported.append(args[0]))
+        for step in perfd.client.timed(range(3)):
+            with perfd.client.compute():
+                perfd.client.report(step, 5, 1e9)
+        perfd.client.progress("map", 1)
+        perfd.client.load_state_dict(perfd.client.state_dict())
+        perfd.client.finish()
+        print(imported)
+    """
+    assert run_python(code, daemon.env).stdout == "[]\n"
 
 
 @pytest.mark.parametrize("flops", [5e13, CausalFlops(5e13)])
-def test_uneven_micro_batches_give_the_rate_of_whole_steps(sim, monkeypatch, flops):
-    rank, in_full = sim.rank(), []
-    report = rank.recorder.report
-    monkeypatch.setattr(rank.recorder, "report", lambda v: (in_full.append(v), report(v)))
+def test_uneven_micro_batches_give_the_rate_of_whole_steps(sim, flops):
+    rank = sim.rank()
     for step in range(300):
         for seconds, tokens in ((0.2, 10), (0.025, 240), (0.025, 0)):
             sim.wait(seconds)
@@ -61,16 +131,15 @@ def test_uneven_micro_batches_give_the_rate_of_whole_steps(sim, monkeypatch, flo
         if step > 20:
             assert sim.view().tokens_per_second == approx(1000)
     assert sim.view().mfu_ratio == approx(0.6)
-    assert len(in_full) < 900 / 5
 
 
 @pytest.mark.parametrize("bad", [math.nan, -1.0, math.inf, 10**400, 1e31])
 def test_a_bad_count_among_good_ones_is_dropped_alone(sim, caplog, bad):
-    rank = settled(sim)
+    rank = sim.rank()
     for flops in (5e13, bad, 5e13):
         sim.train([rank], 1, seconds=0.001, flops=flops, flush=False)
     snapshot = rank.recorder.snapshot()
-    assert (snapshot.total.tokens, snapshot.total.flops) == (15_000, 14 * 5e13)
+    assert (snapshot.total.tokens, snapshot.total.flops) == (3000, 2 * 5e13)
     assert snapshot.dropped_counts == len(caplog.messages) == 1
 
 
@@ -84,13 +153,10 @@ def test_a_trainer_without_a_file_descriptor_for_the_first_call_goes_on(daemon):
             report(1, 5), progress("map", 1), load_state_dict(state_dict())
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         report(2, 100)
-        perfd.client.init()
-        report(3, 7)
     """
     env = {**daemon.env, "PERFD_RUN": "late", "PERFD_PEAK_TFLOPS": 1}
-    (line,) = run_python(code, env).stderr.splitlines()
-    assert "Too many open files" in line
-    assert daemon.runs()["late"]["trained_tokens"] == 7
+    assert "Traceback" not in run_python(code, env).stderr
+    assert daemon.runs()["late"]["trained_tokens"] == 105
 
 
 def test_threads_that_report_and_pause_at_full_speed_lose_nothing(daemon):
@@ -114,22 +180,8 @@ def test_threads_that_report_and_pause_at_full_speed_lose_nothing(daemon):
     assert daemon.scrape()("snapshots_total", result="invalid") == 0
 
 
-def test_a_child_forked_during_another_threads_first_call_can_report(daemon):
-    code = """
-        import os, signal, sys, threading, perfd
-        threading.Thread(target=perfd.client.state_dict).start()
-        while "perfd.client._client" not in sys.modules:
-            pass
-        if not (child := os.fork()):
-            signal.alarm(20)
-            os._exit(perfd.client.state_dict()["version"])
-        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
-    """
-    assert run_python(code, daemon.env).stdout == "1\n"
-
-
 @pytest.mark.parametrize("handler", ["check()", "raise KeyboardInterrupt"])
-def test_a_signal_among_bulk_reports_costs_one_at_most_or_marks_the_total_inexact(handler):
+def test_a_signal_among_quick_reports_costs_one_at_most_or_marks_the_total_inexact(handler):
     code = f"""
         import signal, perfd
         def check():

@@ -1,4 +1,4 @@
-"""The default run name: the same on all ranks of a job, and different between jobs."""
+"""Makes the default run name. It is the same on all ranks of a job, and differs between jobs."""
 
 import os
 import re
@@ -7,21 +7,29 @@ import sys
 import zlib
 from pathlib import Path
 
-from perfd.client._launchers import Environ, Place, has_loopback_master, slurm_step, slurm_tasks
-from perfd.client._lifecycle import in_worker_process
+from perfd.client._environment.launchers import (
+    Environ,
+    RankInfo,
+    has_loopback_master,
+    in_worker_process,
+    slurm_step,
+    slurm_tasks,
+)
 
 _RANK_VARIABLE = re.compile(rb"(?:^|\0)(?:RANK|LOCAL_RANK|PADDLE_TRAINER_ID)=")
 _RANK_ARGUMENT = re.compile(r"--local[-_]rank[= ][0-9]+ ?")
 _RANDOM_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9]{30,}")
 
 
-def default_name(place: Place, environ: Environ) -> str:
-    return f"{_program()[:64]}-{_job(place, environ)[:128]}"
+def default_name(info: RankInfo, environ: Environ) -> str:
+    return f"{_program()[:64]}-{_job(info, environ)[:128]}"
 
 
-def shown_default_name(place: Place, environ: Environ) -> str:
-    """For another program than this one. A digest of the launch would be this one's."""
-    job = _job(place, environ)
+def shown_default_name(info: RankInfo, environ: Environ) -> str:
+    """Describe the default name for `perfd doctor`, with placeholders for what only the script
+    knows.
+    """
+    job = _job(info, environ)
     is_given = any(job in environ.get(name, "") for name in ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID"))
     return "<script>-" + (
         job
@@ -40,48 +48,48 @@ def _digest(*parts: object) -> str:
     return f"{zlib.crc32(ascii(parts).encode()):08x}"
 
 
-def _job(place: Place, environ: Environ) -> str:
+def _job(info: RankInfo, environ: Environ) -> str:
     if slurm_job := environ.get("SLURM_JOB_ID") or environ.get("SLURM_JOBID"):
-        return slurm_job + _part_of_slurm_job(place, environ)
+        return slurm_job + _part_of_slurm_job(info, environ)
 
     run_id = environ.get("TORCHELASTIC_RUN_ID", "")
     if run_id.lower() not in ("", "none"):
         return run_id[:8] if _RANDOM_ID.fullmatch(run_id) else run_id
 
     mpi_job = environ.get("PMIX_NAMESPACE") or environ.get("OMPI_MCA_ess_base_jobid")
-    if place.launcher == "mpi" and mpi_job:
+    if info.launcher == "mpi" and mpi_job:
         # Open MPI 4 hashes its job ids into 16 bits, but also hands out a random key.
         return _digest(mpi_job, environ.get("OMPI_MCA_orte_precondition_transports"))
 
-    master = _master(place, environ)
-    if place.local_world_size is None:
-        one_node = place.world_size == 1 or not master or has_loopback_master(environ)
+    master = _master(info, environ)
+    if info.local_world_size is None:
+        one_node = info.world_size == 1 or not master or has_loopback_master(environ)
     else:
-        one_node = place.local_world_size == place.world_size
+        one_node = info.local_world_size == info.world_size
     if not one_node:
-        return master or f"{place.world_size}-ranks"
+        return master or f"{info.world_size}-ranks"
 
     # torchrun's agent makes LOG_DIR/<random>/attempt_N/<local rank>/error.json.
     agent = re.match(r"(.+)/attempt_[0-9]+/", environ.get("TORCHELASTIC_ERROR_FILE", ""))
     if agent:
         return _digest(socket.gethostname(), agent[1])
-    pid = os.getpid() if place.world_size == 1 else _launcher_pid(environ)
+    pid = os.getpid() if info.world_size == 1 else _launcher_pid(environ)
     return _digest(socket.gethostname(), pid, _start_ticks(pid), master)
 
 
-def _part_of_slurm_job(place: Place, environ: Environ) -> str:
+def _part_of_slurm_job(info: RankInfo, environ: Environ) -> str:
     """Tell apart the trainings in one allocation, by what a requeue leaves alone."""
     step, tasks = slurm_step(environ), slurm_tasks(environ) or 1
-    here = place.local_world_size or 1
+    here = info.local_world_size or 1
     # A job that was started with one srun per node has another step id on each.
-    suffix = f".{step}" if step and tasks * here >= place.world_size else ""
-    if tasks == 1 and here == place.world_size:  # a script or shell, which may start several
+    suffix = f".{step}" if step and tasks * here >= info.world_size else ""
+    if tasks == 1 and here == info.world_size:  # a script or shell, which may start several
         suffix += "-" + _digest(_RANK_ARGUMENT.sub("", " ".join(sys.argv)).strip())[:4]
     return suffix
 
 
-def _master(place: Place, environ: Environ) -> str:
-    if place.launcher == "paddle":
+def _master(info: RankInfo, environ: Environ) -> str:
+    if info.launcher == "paddle":
         endpoints = environ.get("PADDLE_MASTER") or environ.get("PADDLE_TRAINER_ENDPOINTS", "")
         return endpoints.partition(",")[0]
     return ":".join(filter(None, (environ.get("MASTER_ADDR"), environ.get("MASTER_PORT"))))
@@ -95,17 +103,17 @@ def _proc(pid: int, name: str) -> bytes:
 
 
 def _stat(pid: int) -> list[bytes]:
-    """The fields of /proc/PID/stat after the command, which may itself hold spaces."""
+    """Read the fields of /proc/PID/stat after the command, which may itself hold spaces."""
     return _proc(pid, "stat").rpartition(b")")[2].split()
 
 
 def _start_ticks(pid: int) -> list[bytes]:
-    """Containers reuse pids; the start time tells the processes apart."""
+    """Read a process's start time, which tells processes apart when containers reuse pids."""
     return _stat(pid)[19:20]
 
 
 def _launcher_pid(environ: Environ) -> int:
-    """The process that started this node's ranks, above any wrapper script."""
+    """Find the process that started this node's ranks, above any wrapper script."""
     if environ.get("LOCAL_RANK") == "0" and "RANK" not in environ and not in_worker_process():
         return os.getpid()  # Lightning's first rank starts the others
     pid = os.getppid()

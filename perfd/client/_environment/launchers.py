@@ -1,4 +1,4 @@
-"""This process's place in its job, from torch.distributed or the launcher's variables."""
+"""Finds this process's rank in its job, from torch.distributed or the launcher's variables."""
 
 import re
 import sys
@@ -13,7 +13,7 @@ _FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0  # the batch script's and salloc's shell'
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     launcher: str = "none"
     rank: int = 0
     world_size: int = 1
@@ -22,7 +22,7 @@ class Place:
 
 
 def _integer(environ: Environ, *names: str) -> int | None:
-    """The first of these variables that holds a natural number."""
+    """Read the first of these variables that holds a natural number."""
     for name in names:
         if re.fullmatch(r"[0-9]{1,18}", text := environ.get(name, "").strip()):
             return int(text)
@@ -30,13 +30,13 @@ def _integer(environ: Environ, *names: str) -> int | None:
 
 
 def restarts(environ: Environ) -> int:
-    """How often the launchers say that they have restarted this job, at least."""
+    """Return how often the launchers say that they have restarted this job."""
     counts = (_integer(environ, f"{name}_RESTART_COUNT") for name in ("SLURM", "TORCHELASTIC"))
     return min(sum(count or 0 for count in counts), MAX_INTEGER)
 
 
 def slurm_step(environ: Environ) -> int | None:
-    """The id of the `srun` step around this process. A batch script alone is in none."""
+    """Return the id of the `srun` step around this process. A batch script alone has none."""
     step = _integer(environ, "SLURM_STEP_ID", "SLURM_STEPID")
     return step if step is not None and step < _FIRST_SPECIAL_SLURM_STEP else None
 
@@ -63,7 +63,7 @@ def has_loopback_master(environ: Environ) -> bool:
     return address in ("localhost", "::1", "0.0.0.0") or address.startswith("127.")
 
 
-def _from_variables(environ: Environ) -> Place:
+def _from_variables(environ: Environ) -> RankInfo:
     def read(*names: str) -> int | None:
         return _integer(environ, *names)
 
@@ -94,20 +94,26 @@ def _from_variables(environ: Environ) -> Place:
             _slurm_tasks_here(environ),
         ),
     }
-    places = [
-        Place(launcher, rank, world, local_rank, min(local_world or 0, world) or None)
+    found = [
+        RankInfo(launcher, rank, world, local_rank, min(local_world or 0, world) or None)
         for launcher, (rank, world, local_rank, local_world) in candidates.items()
         if rank is not None and world is not None and rank < world <= MAX_RANKS
     ]
-    if not places:
-        return Place(local_rank=read("LOCAL_RANK"))
+    if not found:
+        return RankInfo(local_rank=read("LOCAL_RANK"))
     # Scripts copy the real launcher's rank into RANK for torch, and leave out the local sizes.
     # A platform may also set RANK per node, under a launcher that starts more ranks on each.
-    widest = max(place.world_size for place in places)
+    widest = max(info.world_size for info in found)
     return max(
-        (place for place in places if place.world_size == widest),
-        key=lambda place: place.local_world_size is not None,
+        (info for info in found if info.world_size == widest),
+        key=lambda info: info.local_world_size is not None,
     )
+
+
+def in_worker_process() -> bool:
+    """Return whether multiprocessing started this process."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    return multiprocessing is not None and multiprocessing.current_process().name != "MainProcess"
 
 
 def has_process_group() -> bool:
@@ -115,14 +121,14 @@ def has_process_group() -> bool:
     return bool(getattr(sys.modules.get("torch.distributed"), "is_initialized", bool)())
 
 
-def find_place(environ: Environ) -> Place:
-    place = _from_variables(environ)
+def find_rank_info(environ: Environ) -> RankInfo:
+    info = _from_variables(environ)
     if not has_process_group():
-        return place
+        return info
     distributed = sys.modules["torch.distributed"]  # both calls read local state
     rank, world_size = distributed.get_rank(), distributed.get_world_size()
-    if world_size != place.world_size:  # the variables describe some outer launcher
-        place = Place(local_rank=_integer(environ, "LOCAL_RANK"))
-    if place.local_world_size is None and has_loopback_master(environ):
-        place = replace(place, local_world_size=world_size)
-    return replace(place, rank=rank, world_size=world_size)
+    if world_size != info.world_size:  # the variables describe some outer launcher
+        info = RankInfo(local_rank=_integer(environ, "LOCAL_RANK"))
+    if info.local_world_size is None and has_loopback_master(environ):
+        info = replace(info, local_world_size=world_size)
+    return replace(info, rank=rank, world_size=world_size)

@@ -1,0 +1,96 @@
+"""Holds the process's default session, which `perfd.client`'s functions and the callbacks share."""
+
+import os
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from perfd.client._environment.identity import run_counter
+from perfd.client._environment.launchers import in_worker_process
+from perfd.client._log import WarnOnce, warn
+from perfd.client._options import Options, resolve
+from perfd.client._session import Session
+
+_session: Session | None = None
+_init_arguments: dict[str, Any] = {}  # those that the script gave to its latest init()
+_lock = threading.RLock()
+_log_without_a_session = WarnOnce(strict=False)
+
+
+def current_session() -> Session | None:
+    return _session
+
+
+def default_session() -> Session:
+    """Return the default session. Without `init()`, the first call creates it."""
+    return _session or _create()
+
+
+def current_log() -> WarnOnce:
+    return _session.log if _session else _log_without_a_session
+
+
+def check_arguments(arguments: Mapping[str, Any]) -> Options:
+    """Read arguments of `init()` without the variables. Raise if one is wrong."""
+    return resolve(arguments, {})
+
+
+def init(arguments: Mapping[str, Any]) -> Session:
+    """Replace the default session with a new one."""
+    global _session, _init_arguments
+    with _lock:
+        session = Session(resolve(arguments, os.environ))
+        session.start(_session)
+        _session = session
+        _init_arguments = {name: value for name, value in arguments.items() if value is not None}
+        return session
+
+
+def init_for_callback(found: Mapping[str, Any], given: Mapping[str, Any], ordinal: int) -> Session:
+    """Replace the default session with one that a callback owns.
+
+    `found` are the arguments of `init()` that come from the trainer. The variables, the script's
+    own `init()` and the callback's `given` arguments override them, in that order. `ordinal` is
+    the number of callbacks made before this one, which a spawned process names its run by.
+    """
+    global _init_arguments
+    earlier = _init_arguments
+    arguments = {n: v for n, v in found.items() if not os.environ.get(f"PERFD_{n.upper()}")}
+    arguments |= {**earlier, "scope": "rank", "cumulative": False, "reporting_rank": 0, **given}
+    if arguments["scope"] == "job":
+        arguments.pop("shared_by", None)
+    if in_worker_process():
+        run_counter.unnamed_runs = run_counter.unnamed_runs or ordinal
+    session = init(arguments)
+    session.owned_by_callback, _init_arguments = True, earlier
+    return session
+
+
+def script_reports_itself() -> bool:
+    """Return whether the script has reported, or has said whose counts it will report."""
+    if _init_arguments.keys() & {"scope", "cumulative"}:
+        return True
+    # A callback whose training raised leaves its session recording.
+    return _session is not None and _session.is_recording and not _session.owned_by_callback
+
+
+def _create() -> Session:
+    global _session
+    with _lock:
+        if _session is None:
+            # Without init() there is no start to time a first step from.
+            _session = Session(resolve({}, os.environ).with_warmup())
+            if _session.options.peak_tflops == "measure" and not _session.options.disabled:
+                warn(
+                    "the peak is not measured: only init() does that, since training may have begun"
+                )
+        return _session
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)

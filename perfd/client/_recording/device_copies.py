@@ -1,0 +1,38 @@
+"""Copies counts from an accelerator to the host without waiting for the device.
+
+Call this only on a training thread: a CUDA call from another thread can break graph capture.
+"""
+
+import sys
+from typing import Any
+
+from perfd.client._environment.device import ACCELERATORS
+
+MAX_WAITING = 1024  # reports. The client gives up on a device that is further behind
+
+
+def is_capturing(backend: Any) -> bool:
+    """Return whether a graph is being captured. Any event that is used now would break it."""
+    return bool(getattr(backend, "is_current_stream_capturing", bool)())
+
+
+def on_accelerator(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and type(value) is torch.Tensor and value.device.type in ACCELERATORS
+
+
+class DeviceCopy:
+    """Starts a non-blocking copy of a one-element tensor, or raises ValueError with the reason."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._backend = backend = getattr(sys.modules["torch"], tensor.device.type)
+        if tensor.numel() != 1:
+            raise ValueError(f"it must be one number, not a tensor of {tensor.numel()}")
+        if is_capturing(backend):
+            raise ValueError("a tensor has no value during graph capture; report after the replay")
+        self.host_tensor = tensor.detach().to("cpu", non_blocking=True)
+        self._event = backend.Event()
+        self._event.record(backend.current_stream(tensor.device))
+
+    def has_arrived(self) -> bool:
+        return not is_capturing(self._backend) and bool(self._event.query())
