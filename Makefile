@@ -59,6 +59,7 @@ docs: $(VENV)/installed
 	$(BIN)/python -m tests.flops.published > docs/published.md
 
 dashboards: $(VENV)/installed
+	$(BIN)/python -m tools.rules > grafana/rules/perfd.yaml
 	$(BIN)/python -m tools.dashboards grafana/dashboards
 
 preview: dashboards

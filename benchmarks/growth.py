@@ -10,8 +10,9 @@ import psutil
 from benchmarks.ranks import INTERVAL, Job
 from benchmarks.targets import main, note, target
 from perfd.accounting import Ledger, Limits
+from perfd.accounting._incremental import run_to_end
 from perfd.devices.poller import Poller
-from perfd.devices.rating import Rater
+from perfd.devices.rating import PeakResolver
 from perfd.metrics.catalog import Scrape
 from perfd.metrics.exposition import render
 from perfd.server.intake import parse_snapshot
@@ -25,16 +26,17 @@ class Daemon:
 
     def __init__(self, read_gpus=lambda: ("none", ())):
         self.now = 0.0
-        self._ledger, self._rater = Ledger(Limits(), 0), Rater({}, "")
+        self._ledger, self._resolver = Ledger(Limits(), 0), PeakResolver({}, "")
         self._poller = Poller(read_gpus, INTERVAL, lambda: self.now)
 
     def take(self, snapshots):
         self._poller.poll()
         for _, at, body in snapshots:
             self.now, snapshot = at, parse_snapshot(body)
-            rating = self._rater.rate(snapshot, self._poller.inventory, at)
-            self._ledger.ingest(snapshot, rating, at)
-            self._ledger.recent_view(snapshot.run, at, 0.9 * INTERVAL)
+            device_peak = self._resolver.resolve(snapshot, self._poller.inventory, at)
+            self._ledger.ingest(snapshot, device_peak, at)
+            if at - self._ledger.latest(snapshot.run).refreshed_at >= INTERVAL:
+                run_to_end(self._ledger.refresh(snapshot.run, at))
 
     def scrape(self):
         return render(Scrape(self._ledger.views(self.now), self._poller.status(), {}))

@@ -25,6 +25,7 @@ MIN_PEAK_TFLOPS = 1e-9
 MAX_PEAK_TFLOPS = 1e6  # anything larger was typed in FLOP/s
 
 Precision = Literal["fp32", "tf32", "fp16", "bf16", "fp8", "fp4"]
+PeakSource = Literal["client", "file", "table", "node", "measured", "unknown"]
 Scope = Literal["rank", "job"]
 Status = Literal["running", "finished", "exited", "failed"]
 Block = Literal["data", "compute"]

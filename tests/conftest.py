@@ -67,7 +67,7 @@ def serve(tmp_path):
     for daemon in started:
         daemon.kill()
     for daemon in started:
-        assert "Traceback" not in daemon.log
+        assert not daemon.log.count("Traceback"), daemon.log[:3000]
 
 
 @pytest.fixture(scope="module")
@@ -78,4 +78,4 @@ def daemon(tmp_path_factory):
         yield served.wait_until_listening()
     finally:
         served.kill()
-    assert "Traceback" not in served.log
+    assert not served.log.count("Traceback"), served.log[:3000]

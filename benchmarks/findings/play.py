@@ -9,13 +9,15 @@ from perfd.client._environment.identity import Identity
 from perfd.client._environment.launchers import RankInfo
 from perfd.client._options import Options
 from perfd.client._recording.recorder import Recorder
-from perfd.devices.rating import Rating
+from perfd.devices.rating import DevicePeak
 from perfd.simulation.timeline import Timeline
 
 LOOK_SECONDS = 5
 _STAGE_SECONDS = 600
-_FINE = Rating(device="simulated", precision="bf16", peak_flops_per_second=1e15, source="client")
-_HOT = Rating(**{**vars(_FINE), "throttled": frozenset({"sw_thermal"})})
+_FINE = DevicePeak(
+    device="simulated", precision="bf16", peak_flops_per_second=1e15, source="client"
+)
+_HOT = DevicePeak(**{**vars(_FINE), "throttled": frozenset({"sw_thermal"})})
 
 
 class Play:

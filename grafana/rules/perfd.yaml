@@ -1,3 +1,4 @@
+# Generated from tools/rules/template.yaml by `make dashboards`.
 # Prometheus rules for perfd. The alerts use the recorded series, and all are in one group so that
 # they see them fresh. docs/alerts.md says what to do about each alert.
 groups:

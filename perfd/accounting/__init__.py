@@ -1,7 +1,11 @@
-"""From snapshots to rates, MFU, states and findings. Pure: time is an argument."""
+"""Turns snapshots into rates, MFU, states and findings. It is pure: time is an argument."""
 
-from perfd.accounting.checks import InvalidSnapshotError
+from perfd._compat import forward
+from perfd.accounting._state.process import Limits
+from perfd.accounting._state.validation import InvalidSnapshotError
 from perfd.accounting.ledger import Ledger, LimitError
-from perfd.accounting.process import Limits
 
 __all__ = ["InvalidSnapshotError", "Ledger", "LimitError", "Limits"]
+
+
+forward(__name__)

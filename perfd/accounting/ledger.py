@@ -1,38 +1,32 @@
-"""All the runs that a daemon hears. Not safe under threads."""
+"""Holds all the runs that report to a daemon. It is not thread-safe."""
 
 import itertools
 import logging
+import math
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable
-from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from perfd.accounting.attempts import Member
-from perfd.accounting.checks import check_against, check_alone
-from perfd.accounting.counting import Meter
-from perfd.accounting.energy import Energy
-from perfd.accounting.figures import viewing, with_new_counters
-from perfd.accounting.history import Share, share_of
-from perfd.accounting.process import Limits, Process, Rating
-from perfd.accounting.run import Run
-from perfd.accounting.slices import Sliced, at_once
-from perfd.accounting.sources import Source, sources_of
-from perfd.accounting.trend import Point
+from perfd.accounting._incremental import Incremental, run_to_end
+from perfd.accounting._state.attempts import RankProcess
+from perfd.accounting._state.counters import CounterDeltas
+from perfd.accounting._state.energy import Energy
+from perfd.accounting._state.process import DevicePeakLike, Limits, Process
+from perfd.accounting._state.run import Run
+from perfd.accounting._state.totals import Share, share_of
+from perfd.accounting._state.validation import check_against, check_alone
+from perfd.accounting._summary.merge import ProcessExport, sources_of
+from perfd.accounting._summary.run import build_run_view
+from perfd.accounting._windows.recent_rates import Point
+from perfd.accounting.findings import DetectorErrors
 from perfd.accounting.views import RunView
 from perfd.protocol import Snapshot
 
 _SWEEP_SECONDS = 1.0
-_OLD_AFTER_PERIODS = 1.5
-_MOST_RANKS_AT_ONCE = 256
 MAX_RUNS = 4096
 MAX_PROCESSES = 20_000
 
 _logger = logging.getLogger("perfd.accounting")
-
-
-def _reuse_seconds(ranks: int) -> float:
-    """A view costs time in proportion to the run's size, and every snapshot asks for one."""
-    return max(min(0.004 * ranks, 5), 0.0012 * ranks)
 
 
 class LimitError(Exception):
@@ -44,8 +38,16 @@ class LimitError(Exception):
         self.limit = limit
 
 
+class Latest(NamedTuple):
+    """A run's view without its ranks, from its latest refresh."""
+
+    view: RunView | None = None
+    refreshed_at: float = -math.inf
+    processes: int = 0  # now
+
+
 class _Tombstone(NamedTuple):
-    """Enough of a forgotten process to count none of its work again if it comes back."""
+    """What is kept of an expired process, so that its work is never counted twice."""
 
     sequence: int
     started_at: float
@@ -55,7 +57,10 @@ class _Tombstone(NamedTuple):
 
 
 class Ledger:
-    """Every `now` is a reading of one monotonic clock; adding `unix_offset` gives Unix time."""
+    """Takes snapshots, and builds views of the runs. Only `ingest` and `refresh` change a run.
+
+    Every `now` is a reading of one monotonic clock. Adding `unix_offset` gives Unix time.
+    """
 
     def __init__(
         self,
@@ -71,8 +76,10 @@ class Ledger:
         self._unix_offset = unix_offset
         self._runs: dict[str, Run] = {}
         self._energy = Energy()
+        self._errors = DetectorErrors()
+        self._failed_runs: weakref.WeakSet[Run] = weakref.WeakSet()  # each is logged once
         self._serials = itertools.count()
-        self._members: dict[str, Member] = {}
+        self._processes: dict[str, RankProcess] = {}
         self._tombstones: OrderedDict[str, _Tombstone] = OrderedDict()
         self._max_tombstones = max_tombstones
         self._max_runs, self._max_ranks = max_runs, max_ranks
@@ -81,50 +88,53 @@ class Ledger:
         self._sweep_at = now
 
     def ingest(
-        self, snapshot: Snapshot, rating: Rating, now: float
+        self, snapshot: Snapshot, device_peak: DevicePeakLike, now: float
     ) -> Literal["accepted", "stale"]:
-        """Book a snapshot, or raise InvalidSnapshotError or LimitError and change nothing."""
+        """Count a snapshot, or raise InvalidSnapshotError or LimitError and change nothing."""
         check_alone(snapshot)
         if now >= self._sweep_at:
             self._sweep(now)
-        member = self._members.get(snapshot.client_id)
-        if member is None:
+        process = self._processes.get(snapshot.client_id)
+        if process is None:
             tombstone = self._tombstones.get(snapshot.client_id)
             if tombstone is not None and snapshot.sequence <= tombstone.sequence:
                 return "stale"
             leaver = self._make_room(snapshot, now, is_known=False)
-            self._admit(snapshot, rating, now)
+            self._admit(snapshot, device_peak, now)
             if leaver is not None:
                 self._forget(leaver)
             return "accepted"
 
-        earlier = member.snapshot
+        earlier = process.snapshot
         if snapshot.sequence <= earlier.sequence:
             return "stale"
         check_against(earlier, snapshot)
-        if _seat(snapshot) == _seat(earlier):
-            member.update(snapshot, rating, now)
+        if _position(snapshot) == _position(earlier):
+            process.update(snapshot, device_peak, now)
             run = self._runs[snapshot.run]
-            run.hear(member)
-            self._energy.settle(member, run.counters, now)
+            run.update(process)
+            self._energy.settle(process, run.counters, now)
         else:  # init() came before the process group, and the first report knows better
             self._make_room(snapshot, now, is_known=True)
-            member.attempt.release(member)
-            self._runs[earlier.run].remove(member)
+            process.attempt.release(process)
+            self._runs[earlier.run].remove(process)
             self._admit(
-                snapshot, rating, now, member.meter if snapshot.run == earlier.run else None
+                snapshot, device_peak, now, process.deltas if snapshot.run == earlier.run else None
             )
             self._drop_if_empty(self._runs[earlier.run])
         return "accepted"
 
-    def _make_room(self, snapshot: Snapshot, now: float, *, is_known: bool) -> Member | None:
-        """Raise if there is none. A run that restarts can always take its dead ranks' places."""
+    def _make_room(self, snapshot: Snapshot, now: float, *, is_known: bool) -> RankProcess | None:
+        """Return the dead process whose place a new one takes, if any.
+
+        Raise if there is no room.
+        """
         run = self._runs.get(snapshot.run)
         if run is None and len(self._runs) >= self._max_runs:
             raise LimitError("runs", self._max_runs)
         if run is not None and run.would_outgrow(snapshot, self._max_ranks):
             raise LimitError("ranks", self._max_ranks)
-        if is_known or len(self._members) < self._max_ranks:
+        if is_known or len(self._processes) < self._max_ranks:
             return None
         leaver = run.first_in_rank(snapshot.rank) if run else None
         if leaver is None or leaver.is_live(now):
@@ -132,116 +142,108 @@ class Ledger:
         return leaver
 
     def views(self, now: float, tag: str | None = None) -> list[RunView]:
-        """Every run, or those that bear `tag`, with totals from the first attempt that bore it."""
-        return at_once(self.viewing(now, tag))
+        """Return every run.
 
-    def viewing(
-        self, now: float, tag: str | None = None, *, with_ranks: bool = True, reuse: bool = False
-    ) -> Sliced[list[RunView]]:
-        """With `reuse`, a large run's figures may be those of its latest reply."""
-        self._sweep(now)
+        With a `tag`, return its runs, totalled from the first attempt that had it.
+        """
+        return run_to_end(self.build_views(now, tag))
+
+    def build_views(
+        self, now: float, tag: str | None = None, *, with_ranks: bool = True
+    ) -> Incremental[list[RunView]]:
+        """Do the work of `views` in slices."""
         views = []
         for _, run in sorted(self._runs.items()):
             if tag is None or tag in run.first_attempt_by_tag:
-                views.append((yield from self._view(run, now, tag, with_ranks, reuse)))
+                views.append((yield from self._build_view(run, now, tag, with_ranks)))
         return [view for view in views if view is not None]
 
-    def _view(
-        self,
-        run: Run,
-        now: float,
-        tag: str | None = None,
-        with_ranks: bool = False,
-        reuse: bool = False,
-    ) -> Sliced[RunView | None]:
-        """None if the run has gone by now, or if it fails: the others are still to be shown."""
-        size = len(run.members)
-        is_recent = now - run.viewed_at < _OLD_AFTER_PERIODS * _reuse_seconds(size)
-        try:
-            if not size:
-                return None
-            if reuse and is_recent and size > _MOST_RANKS_AT_ONCE and run.view is not None:
-                return (yield from with_new_counters(run, run.view, now, with_ranks=with_ranks))
-            view = yield from viewing(run, now, self._unix_offset, tag, with_ranks=with_ranks)
-        except Exception:
-            if not run.has_failed_to_show:
-                _logger.exception("the run %r is left out, for a bug in perfd", run.name)
-            run.has_failed_to_show = True
-            return None
-        if tag is None and now >= run.viewed_at:
-            run.view, run.viewed_at = replace(view, ranks=()) if with_ranks else view, now
-            run.trend.add(view, self.unix_time(now))
-        return view
+    def refresh(self, name: str, now: float) -> Incremental[None]:
+        """Rebuild the view that `latest` returns for a run, and add a point to its history."""
+        if run := self._runs.get(name):
+            view = yield from self._build_view(run, now, None, with_ranks=False)
+            run.view, run.refreshed_at = view, now
+            if view is not None:
+                run.recent_rates.add(view, self.unix_time(now))
 
-    def recent_view(
-        self,
-        name: str,
-        now: float,
-        reuse_seconds: float = 0,
-        start: Callable[[Sliced[object]], None] | None = None,
-    ) -> RunView | None:
-        """One run's view without its ranks, for a reply to them. A large run's is some seconds
-        old, and is renewed by work that is handed to `start`."""
+    def latest(self, name: str) -> Latest:
         run = self._runs.get(name)
-        if run is None:
-            return None
-        others = len(run.members) - 1
-        period = max(_reuse_seconds(others), others and reuse_seconds)
-        if now - run.viewed_at >= period and not run.is_being_viewed:
-            is_old = now - run.viewed_at >= _OLD_AFTER_PERIODS * period
-            if start is None or is_old or others < _MOST_RANKS_AT_ONCE:
-                return at_once(self._view(run, now))
-            run.is_being_viewed = True
-            start(self._renewing(run, now))
-        return run.view
+        return Latest(run.view, run.refreshed_at, len(run.processes)) if run else Latest()
 
-    def _renewing(self, run: Run, now: float) -> Sliced[None]:
-        yield from self._view(run, now)
-        run.is_being_viewed = False
+    def _build_view(
+        self, run: Run, now: float, tag: str | None, with_ranks: bool
+    ) -> Incremental[RunView | None]:
+        """Return None if the run has expired, or if it fails: the other runs must still show."""
+        if not run.unexpired(now):
+            return None
+        try:
+            return (
+                yield from build_run_view(
+                    run, now, self._unix_offset, tag, with_ranks=with_ranks, errors=self._errors
+                )
+            )
+        except Exception:
+            if run not in self._failed_runs:
+                _logger.exception("the run %r is left out, for a bug in perfd", run.name)
+            self._failed_runs.add(run)
+            return None
+
+    @property
+    def detector_errors(self) -> dict[str, int]:
+        """How often each kind's detector has failed."""
+        return dict(self._errors.counts)
 
     def process(self, client_id: str) -> Process | None:
-        return self._members.get(client_id)
+        return self._processes.get(client_id)
 
     def unix_time(self, now: float) -> float:
         return now + self._unix_offset
 
     def history(self, name: str, now: float) -> list[Point]:
-        return self._runs[name].trend.points(self.unix_time(now)) if name in self._runs else []
+        return (
+            self._runs[name].recent_rates.points(self.unix_time(now)) if name in self._runs else []
+        )
 
-    def sources(self, name: str, now: float) -> list[Source]:
+    def sources(self, name: str, now: float) -> list[ProcessExport]:
         return sources_of(self._runs[name], now) if name in self._runs else []
 
     def _admit(
-        self, snapshot: Snapshot, rating: Rating, now: float, meter: Meter | None = None
+        self,
+        snapshot: Snapshot,
+        device_peak: DevicePeakLike,
+        now: float,
+        deltas: CounterDeltas | None = None,
     ) -> None:
         if snapshot.run not in self._runs:
             self._runs[snapshot.run] = Run(snapshot.run, next(self._serials), self._limits)
         run = self._runs[snapshot.run]
-        member = self._members[snapshot.client_id] = Member(snapshot, rating, self._limits, now)
+        process = self._processes[snapshot.client_id] = RankProcess(
+            snapshot, device_peak, self._limits, now
+        )
         tombstone = self._tombstones.pop(snapshot.client_id, None)
-        if meter is not None:
-            member.meter = meter
-        elif tombstone is not None or member.started_at < self._remembers_from:
-            member.meter = Meter.from_baseline(member)
+        if deltas is not None:
+            process.deltas = deltas
+        elif tombstone is not None or process.started_at < self._remembers_from:
+            process.deltas = CounterDeltas.from_baseline(process)
         if tombstone is not None and tombstone.run_serial == run.serial:
             run.keep(tombstone.attempt_number, tombstone.share.negated())
-        run.admit(member)
-        self._energy.settle(member, run.counters, now)
+        run.admit(process)
+        self._energy.settle(process, run.counters, now)
 
     def _sweep(self, now: float) -> None:
         self._sweep_at = now + _SWEEP_SECONDS
-        for member in [m for m in self._members.values() if m.has_expired(now)]:
-            self._forget(member)
+        for process in [p for p in self._processes.values() if p.has_expired(now)]:
+            self._forget(process)
 
-    def _forget(self, member: Member) -> None:
-        snapshot, share = member.snapshot, share_of(member, is_lost=True)
+    def _forget(self, process: RankProcess) -> None:
+        snapshot, share = process.snapshot, share_of(process, is_lost=True)
         run = self._runs[snapshot.run]
-        del self._members[snapshot.client_id]
-        run.remove(member)
-        run.keep(member.heard_in, share)
+        del self._processes[snapshot.client_id]
+        run.remove(process)
+        run.keep(process.seen_in_attempt, share)
         self._drop_if_empty(run)
         self._tombstones[snapshot.client_id] = _Tombstone(
-            snapshot.sequence, member.started_at, run.serial, member.heard_in, share
+            snapshot.sequence, process.started_at, run.serial, process.seen_in_attempt, share
         )
         if len(self._tombstones) > self._max_tombstones:
             _, oldest = self._tombstones.popitem(last=False)
@@ -250,9 +252,9 @@ class Ledger:
             self._remembers_from = max(self._remembers_from, oldest.started_at + margin)
 
     def _drop_if_empty(self, run: Run) -> None:
-        if not run.members:
+        if not run.processes:
             del self._runs[run.name]
 
 
-def _seat(snapshot: Snapshot) -> tuple[str, int, int]:
+def _position(snapshot: Snapshot) -> tuple[str, int, int]:
     return snapshot.run, snapshot.rank, snapshot.world_size

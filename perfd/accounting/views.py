@@ -1,28 +1,20 @@
-"""What accounting shows of a run: to /api/v1/runs as it is, and to the metrics."""
+"""Defines what accounting shows of a run. /api/v1/runs and the metrics both read these."""
 
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import TYPE_CHECKING, Literal, get_args
 
-from perfd.protocol import Activity, described
+from perfd._compat import forward
+from perfd.accounting._kinds import KINDS
+from perfd.protocol import Activity, PeakSource, described
 
-State = Literal[
+RunState = Literal[
     "failed", "silent", "paused", "stalled", "starting", "running", "exited", "finished"
 ]
-STATES: tuple[State, ...] = get_args(State)  # worst first
-PeakSource = Literal["client", "file", "table", "node", "measured", "unknown"]
-FindingKind = Literal[
-    "unknown_peak",
-    "implausible_mfu",
-    "ambiguous_scope",
-    "duplicate_rank",
-    "hung_rank",
-    "slow_device",
-    "slow_input",
-    "imbalance",
-    "slowdown",
-    "stage_slowdown",
-    "throttled",
-]
+STATES: tuple[RunState, ...] = get_args(RunState)  # worst first. The rules number them from 1
+if TYPE_CHECKING:
+    FindingKind = str
+else:  # so that the API's description lists the kinds
+    FindingKind = Literal[tuple(KINDS)]
 Use = Literal[
     "model", "padding", "recompute", "data", "eval", "checkpoint", "other", "stalled", "unused"
 ]
@@ -68,7 +60,7 @@ class Figures(Rates):
 
     run: str
     simulated: bool = described("Whether its work is invented, as by `perfd simulate`.")
-    state: State = described("The worst of its ranks' states.")
+    state: RunState = described("The worst of its ranks' states.")
     step: int | None
     eta_seconds: float | None = described("Time until `total_steps`, with the usual pauses.")
     start_time_seconds: float = described("Unix time at which this attempt started.")
@@ -91,6 +83,10 @@ class Figures(Rates):
     findings: tuple[Finding, ...]
     absent: dict[str, str] = described(
         "Why MFU, tokens/s, the split of the peak or goodput is null, by field name."
+    )
+    absent_codes: dict[str, str] = field(
+        default_factory=dict,
+        metadata={"description": "A stable code for each reason in `absent`, such as `no_flops`."},
     )
 
 
@@ -141,7 +137,7 @@ class RecentSteps:
 @dataclass(frozen=True, kw_only=True)
 class RankView:
     rank: int
-    state: State
+    state: RunState
     host: str
     device: str | None
     uuids: tuple[str, ...] = described("Its GPUs, as NVML spells them.")
@@ -170,3 +166,6 @@ class RunView(Figures):
     local_gpus: tuple[str, ...] = described("The UUIDs of their GPUs, where known.")
     counters: Counters
     ranks: tuple[RankView, ...]
+
+
+forward(__name__)

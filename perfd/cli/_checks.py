@@ -1,4 +1,4 @@
-"""What `perfd doctor` looks at. It changes nothing, and sends the daemon no snapshot."""
+"""Holds the checks of `perfd doctor`. They change nothing, and send the daemon no snapshot."""
 
 import contextlib
 import difflib
@@ -7,16 +7,17 @@ import re
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from perfd._version import __version__
-from perfd.accounting.figures import TOO_EARLY
+from perfd.accounting._kinds import IMPLAUSIBLE_MFU
+from perfd.accounting._summary.reasons import NO_FLOPS, TOO_EARLY
 from perfd.client._environment.identity import identify
 from perfd.client._environment.run_name import shown_default_name
 from perfd.client._options import VARIABLES, Options, resolve, wrong_variables
 from perfd.client._transport import Connection, DaemonError
 from perfd.devices.peaks import PeaksFileError, load_peaks_file
-from perfd.devices.rating import Rater
+from perfd.devices.rating import PeakResolver
 from perfd.devices.readings import Gpu, NodeStatus
 from perfd.protocol import HEALTH_PATH, RUNS_PATH, Snapshot, read_variable
 from perfd.server.settings import Settings, SettingsError, read_settings
@@ -138,23 +139,31 @@ def _daemon(options: Options) -> Iterator[Check]:
             "note", f"No run{f' named {options.run}' * bool(options.run)} is live on it.", fix
         )
     for run in sorted(runs, key=lambda run: run["mfu_ratio"] is not None)[:_MOST_RUNS]:
-        start = f"{run['run']} is {run['state']}"
-        if doubts := [f["message"] for f in run["findings"] if f["kind"] == "implausible_mfu"]:
-            what, fix = _cause_and_fix(doubts[0])
-            yield Check("FAIL", f"{start}. {what}.", fix)
-        elif run["mfu_ratio"] is not None:
-            yield Check("ok", f"{start}, at an MFU of {run['mfu_ratio']:.1%}.")
-        elif run["state"] == "starting" or run["absent"]["mfu_ratio"] == TOO_EARLY:
-            yield Check("note", f"{start}. {run['absent']['mfu_ratio']}")
-        else:
-            what, fix = _cause_and_fix(run["absent"]["mfu_ratio"])
-            if "no valid flops" in what:
-                fix = f"Pass report() its flops; perfd.flops counts them. {fix}"
-            yield Check("FAIL", f"{start}, without an MFU. {what}.", fix or "Look again shortly.")
+        yield _run(run)
+
+
+def _run(run: dict[str, Any]) -> Check:
+    start = f"{run['run']} is {run['state']}"
+    if doubts := [f["message"] for f in run["findings"] if f["kind"] == IMPLAUSIBLE_MFU.name]:
+        what, fix = _cause_and_fix(doubts[0])
+        return Check("FAIL", f"{start}. {what}.", fix)
+    if run["mfu_ratio"] is not None:
+        return Check("ok", f"{start}, at an MFU of {run['mfu_ratio']:.1%}.")
+    reason = run["absent"]["mfu_ratio"]
+    code = run.get("absent_codes", {}).get("mfu_ratio")  # an older daemon sends none
+    if run["state"] == "starting" or code == TOO_EARLY.code:
+        return Check("note", f"{start}. {reason}")
+    what, fix = _cause_and_fix(reason)
+    if code == NO_FLOPS.code:
+        fix = f"Pass report() its flops; perfd.flops counts them. {fix}"
+    return Check("FAIL", f"{start}, without an MFU. {what}.", fix or "Look again shortly.")
 
 
 def _cause_and_fix(message: str) -> tuple[str, str]:
-    """Its first sentence and the rest. A name in quotes may hold a full stop."""
+    """Split a message after its first sentence, for the layout.
+
+    A quoted name may hold a full stop.
+    """
     match = re.match(r'((?:"(?:\\.|[^"\\])*"|[^"])*?)\. (.*)', message, re.DOTALL)
     return (match[1], match[2]) if match else (message.removesuffix("."), "")
 
@@ -172,9 +181,9 @@ def _read_node() -> NodeStatus:
 def _gpus(environ: Environ, options: Options) -> Iterator[Check]:
     try:
         peaks = read_variable(environ, "PERFD_PEAKS")
-        rater = Rater(load_peaks_file(peaks) if peaks else {}, "here")
+        resolver = PeakResolver(load_peaks_file(peaks) if peaks else {}, "here")
     except PeaksFileError as error:
-        rater = Rater({}, "here")
+        resolver = PeakResolver({}, "here")
         yield Check("FAIL", f"{error}.", "Correct the file: a daemon does not start with it.")
 
     try:
@@ -185,40 +194,40 @@ def _gpus(environ: Environ, options: Options) -> Iterator[Check]:
         yield Check("note", "They cannot be checked here, and a trainer does not need that.", fix)
     if node.driver:
         yield Check("ok", f"Driver {node.driver} and its library answer.")
-    elif (
-        node.problem and "LibraryNotFound" in node.problem and not os.path.exists("/dev/nvidiactl")
-    ):
+    elif node.problem_code == "LibraryNotFound" and not os.path.exists("/dev/nvidiactl"):
         yield Check("note", f"No NVIDIA driver is here. {_IN_A_CONTAINER}")
     elif node.problem:
-        fixes = (fix for name, fix in _NVML_FIXES.items() if name in node.problem)
-        fix = next(fixes, "Try `nvidia-smi`, and read `dmesg`. A container may need recreating.")
+        otherwise = "Try `nvidia-smi`, and read `dmesg`. A container may need recreating."
+        fix = _NVML_FIXES.get(node.problem_code or "", otherwise)
         yield Check("FAIL", f"There are no readings: {node.problem}.", fix)
 
     if node.driver and not node.gpus:
         yield Check("note", "The driver shows this process no GPU.", _IN_A_CONTAINER)
     for gpu in node.gpus:
-        yield from _gpu(gpu, node, rater, options)
+        yield from _gpu(gpu, node, resolver, options)
     if not node.gpus and (options.device_name or options.peak_tflops):
-        yield _peak("The device", None, node, rater, options)
+        yield _peak("The device", None, node, resolver, options)
     elif not node.gpus:
         fix = "Set PERFD_PEAK_TFLOPS to its dense TFLOP/s, which `perfd calibrate` measures."
         yield Check("note", "A CPU, or a device that is not in the table, has no MFU.", fix)
 
 
-def _gpu(gpu: Gpu, node: NodeStatus, rater: Rater, options: Options) -> Iterator[Check]:
+def _gpu(gpu: Gpu, node: NodeStatus, resolver: PeakResolver, options: Options) -> Iterator[Check]:
     name = f"GPU {gpu.index}"
     if not gpu.up:
         yield Check("FAIL", f"{name} does not answer.", "Look for an Xid in `dmesg`, and reset it.")
     elif not gpu.is_partitioned:
-        yield _peak(name, gpu.uuid, node, rater, options)
+        yield _peak(name, gpu.uuid, node, resolver, options)
     elif not gpu.slices:
         fix = "Create one with `nvidia-smi mig -cgi PROFILE -C`, or turn MIG off."
         yield Check("note", f"{name} has MIG on, and no slice that this process sees.", fix)
     for each in gpu.slices if gpu.up else ():
-        yield _peak(f"A slice of {name}", each.uuid, node, rater, options)
+        yield _peak(f"A slice of {name}", each.uuid, node, resolver, options)
 
 
-def _peak(what: str, uuid: str | None, node: NodeStatus, rater: Rater, options: Options) -> Check:
+def _peak(
+    what: str, uuid: str | None, node: NodeStatus, resolver: PeakResolver, options: Options
+) -> Check:
     if options.peak_tflops == "measure":
         return Check("ok", f"{what}: init() measures its peak.")
     snapshot = Snapshot(
@@ -233,11 +242,11 @@ def _peak(what: str, uuid: str | None, node: NodeStatus, rater: Rater, options: 
         precision=options.precision,
         peak_tflops=options.peak_tflops,
     )
-    rating = rater.rate(snapshot, node.gpus)
-    what += f" is {rating.device}" if rating.device else ""
-    if rating.peak_flops_per_second is None:
-        problem, fix = _cause_and_fix(rating.problem or "")
+    found = resolver.resolve(snapshot, node.gpus)
+    what += f" is {found.device}" if found.device else ""
+    if found.peak_flops_per_second is None:
+        problem, fix = _cause_and_fix(found.problem or "")
         return Check("FAIL", f"{what}. {problem}.", fix)
     sources = {"client": "PERFD_PEAK_TFLOPS", "file": "the peaks file", "measured": "a measurement"}
-    peak = f"{rating.peak_flops_per_second / 1e12:.5g} TFLOP/s in {rating.precision}"
-    return Check("ok", f"{what}: {peak}, from {sources.get(rating.source, 'the built-in table')}.")
+    peak = f"{found.peak_flops_per_second / 1e12:.5g} TFLOP/s in {found.precision}"
+    return Check("ok", f"{what}: {peak}, from {sources.get(found.source, 'the built-in table')}.")

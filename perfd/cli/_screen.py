@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from rich.console import Console, Group, RenderableType
 from rich.text import Text
 
-from perfd.accounting.trend import STEP_SECONDS
+from perfd.accounting._windows.recent_rates import STEP_SECONDS
 from perfd.accounting.views import STATES
 from perfd.cli._tables import (
     STATE_STYLES,

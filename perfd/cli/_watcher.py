@@ -5,6 +5,7 @@ import threading
 import time
 from typing import Any
 
+from perfd.accounting._kinds import KINDS
 from perfd.cli._messages import say
 from perfd.client._transport import Connection, DaemonError
 from perfd.protocol import RUNS_PATH
@@ -12,15 +13,7 @@ from perfd.protocol import RUNS_PATH
 LOG_VERSION = 1
 
 # Findings about the numbers say nothing once they have cleared. These are still worth knowing.
-_CAUSES = (
-    "hung_rank",
-    "slow_device",
-    "slow_input",
-    "imbalance",
-    "slowdown",
-    "stage_slowdown",
-    "throttled",
-)
+_CAUSES = {kind.name for kind in KINDS.values() if kind.is_cause}
 _MOST_EARLIER = 16
 
 

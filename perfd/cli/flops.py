@@ -105,7 +105,7 @@ def _peak(arguments: argparse.Namespace) -> dict[str, Any]:
         precision=arguments.precision,
         peak_tflops=arguments.peak_tflops,
     )
-    rated = rating.Rater(in_file, boot_id="").rate(said, gpus=())
+    rated = rating.PeakResolver(in_file, boot_id="").resolve(said, gpus=())
     if rated.peak_flops_per_second is None:
         wanted = peaks.name_key(arguments.device)
         names = (name for device in peaks.built_in_data()["devices"] for name in device["names"])

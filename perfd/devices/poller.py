@@ -84,8 +84,10 @@ class Poller:
         except Exception as error:
             self._polls_to_skip = min(self._failures, _MOST_POLLS_SKIPPED)
             self._failures += 1
-            cause = str(error) if isinstance(error, NvmlError) else repr(error)
-            return NodeStatus(problem=f"NVML is not available ({cause})")
+            cause, code = repr(error), None
+            if isinstance(error, NvmlError):
+                cause, code = str(error), error.code
+            return NodeStatus(problem=f"NVML is not available ({cause})", problem_code=code)
         gpus = self._deriver.extend(gpus, self._clock())
         self._failures, self._last_seen = 0, gpus
         if gpus and not any(gpu.up for gpu in gpus):

@@ -1,4 +1,4 @@
-"""Which device a rank runs on, and the peak that it is rated against."""
+"""Works out which device a rank runs on, and the peak that its FLOPs are divided by."""
 
 import functools
 import json
@@ -6,14 +6,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+from perfd._compat import forward
 from perfd.devices.joining import WHOLE_UUID, Found, find
 from perfd.devices.peaks import Peaks, PeakTable, built_in_peaks, name_key
 from perfd.devices.readings import Gpu
-from perfd.protocol import Precision, Snapshot
-
-Source = Literal["client", "file", "table", "node", "measured", "unknown"]
+from perfd.protocol import PeakSource, Precision, Snapshot
 
 _RATED_BY = attrgetter(
     *("boot_id", "devices", "device_name", "device_uuids", "device_units"),
@@ -32,11 +31,13 @@ _UNNAMED = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rating:
+class DevicePeak:
+    """A process's device and its peak, with the readings of that device that accounting needs."""
+
     device: str | None
     precision: Precision | None
     peak_flops_per_second: float | None = None  # of one device, or the mean of unlike ones
-    source: Source = "unknown"
+    source: PeakSource = "unknown"
     problem: str | None = None  # why there is no peak, and what to do
     uuids: tuple[str, ...] = ()
     gpu_uuids: tuple[str, ...] = ()  # the same, with its GPU's in place of a slice's
@@ -56,26 +57,30 @@ class _Device(NamedTuple):
 class _Peak(NamedTuple):
     precision: Precision
     tflops: float | None = None
-    source: Source = "unknown"
+    source: PeakSource = "unknown"
     problem: str | None = None
 
 
-class Rater:
+class PeakResolver:
+    """Finds the peak for a snapshot: from the trainer, the peaks file or the built-in table."""
+
     def __init__(self, file_peaks: PeakTable, boot_id: str) -> None:
         self._file = file_peaks
         self._table = built_in_peaks()
         self._boot_id = boot_id
         self._peak = functools.lru_cache(maxsize=256)(self._look_up)
 
-    def rate(self, snapshot: Snapshot, gpus: Sequence[Gpu], now: float | None = None) -> Rating:
-        """`gpus` are this node's."""
+    def resolve(
+        self, snapshot: Snapshot, gpus: Sequence[Gpu], now: float | None = None
+    ) -> DevicePeak:
+        """Return the device and peak of a snapshot's process. `gpus` are this node's."""
         found = [(uuid, find(uuid, gpus) if gpus else None) for uuid in snapshot.device_uuids]
         # Another node's GPUs are named too, for Prometheus to join with that node's series.
         named = [(uuid, each) for uuid, each in found if each or WHOLE_UUID.fullmatch(uuid)]
         own = [each for _, each in found if each]
         devices = self._devices(snapshot, own if len(own) == len(found) else [], gpus)
         peak, units = self._mean_peak(snapshot, devices), snapshot.device_units
-        return Rating(
+        return DevicePeak(
             device=snapshot.device_name or _AND.join(sorted({d.name for d in devices})) or None,
             precision=peak.precision,
             peak_flops_per_second=peak.tflops and peak.tflops * 1e12,
@@ -94,13 +99,15 @@ class Rater:
         )
 
     def is_elsewhere_and_alike(self, one: Snapshot, other: Snapshot) -> bool:
-        """Whether both are from another node, so that its GPUs' readings are not here to change
-        their rating, and say the same of their devices."""
+        """Return whether two snapshots must resolve alike: same devices, and on another node."""
         is_elsewhere = bool(self._boot_id and one.boot_id) and one.boot_id != self._boot_id
         return is_elsewhere and _RATED_BY(one) == _RATED_BY(other)
 
     def _devices(self, snapshot: Snapshot, own: list[Found], gpus: Sequence[Gpu]) -> list[_Device]:
-        """One that stands for all of the process's, or each of them. Empty if they are unknown."""
+        """Return the process's devices, or one that stands for all.
+
+        Return none if they are unknown.
+        """
         is_local = bool(self._boot_id) and snapshot.boot_id == self._boot_id
         candidates = [each.gpu for each in own] or [
             g for g in gpus if is_local and (g.up or g.name)
@@ -131,7 +138,7 @@ class Rater:
         peaks = [self._peak(d, snapshot.precision, bool(snapshot.device_name)) for d in devices]
         peaks = peaks or [_Peak(snapshot.precision or "bf16", problem=_UNNAMED)]
         if snapshot.peak_tflops is not None:
-            source: Source = "measured" if snapshot.peak_measured else "client"
+            source: PeakSource = "measured" if snapshot.peak_measured else "client"
             return _Peak(peaks[0].precision, snapshot.peak_tflops, source)
         if len(peaks) == 1:
             return peaks[0]
@@ -152,7 +159,7 @@ class Rater:
         precision = wanted or default
 
         if share is not None and precision in in_file.tflops:
-            source: Source = "measured" if in_file.measured else "file"
+            source: PeakSource = "measured" if in_file.measured else "file"
             return _Peak(precision, in_file.tflops[precision] * share, source)
         if share is not None and precision in in_table.tflops and not device.is_virtual:
             if in_table.units and device.units:
@@ -182,3 +189,6 @@ def _no_peak(name: str, precision: Precision, why: str) -> str:
         f"init(peak_tflops=...) or PERFD_PEAK_TFLOPS, or add [{quoted}] and {precision} = ... to "
         "the daemon's --peaks file."
     )
+
+
+forward(__name__)

@@ -79,6 +79,7 @@ class Xid:
 class NodeStatus:
     nvml_up: bool = False
     problem: str | None = None  # why not
+    problem_code: str | None = None  # NVML's name for that error, such as "DriverNotLoaded"
     poll_age_seconds: float = 0.0
     driver: str = ""
     gpus: tuple[Gpu, ...] = ()  # empty once the readings are stale

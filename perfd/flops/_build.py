@@ -11,7 +11,7 @@ from perfd.flops._config import Config
 from perfd.flops._images import ImageCosts
 from perfd.flops._lora import Lora
 from perfd.flops._model import Attention, Model
-from perfd.flops._shapes import Block, Language, Linear
+from perfd.flops._shapes import BlockShape, Language, Linear
 from perfd.flops._training import FREEZABLE, Pass, Plan, Recompute
 
 _WITH_LM_HEAD = re.compile("CausalLM|MaskedLM|LMHead|Generation|PreTraining|DoubleHeads")
@@ -70,25 +70,25 @@ def from_config(
     blocks = [*language.layers, *[language.head] * bool(lm_head), *_mtp_module(language) * depth]
 
     def walk(plan: Plan) -> tuple[Pass, Pass]:
-        seeing = Pass(plan, tower.blocks if tower else (), has_gradient=False)
-        has_gradient = plan.trains_embeddings or seeing.has_gradient
-        return seeing, Pass(plan, blocks, has_gradient=has_gradient)
+        vision_pass = Pass(plan, tower.blocks if tower else (), has_gradient=False)
+        has_gradient = plan.trains_embeddings or vision_pass.has_gradient
+        return vision_pass, Pass(plan, blocks, has_gradient=has_gradient)
 
-    seeing, reading = walk(plan)
+    vision_pass, text_pass = walk(plan)
     if plan.lora and tower:  # its targets may be written for the names before transformers 4.52
         older = walk(replace(plan, lora=Lora(lora, tower.older_prefixes)))
-        now, then = seeing.adapters + reading.adapters, sum(each.adapters for each in older)
+        now, then = vision_pass.adapters + text_pass.adapters, sum(each.adapters for each in older)
         if plan.lora.is_expression and now and then and now != then:
             raise plan.lora.config.error(
                 "target_modules",
                 "matches other modules since transformers 4.52 than before. If it is meant for the "
                 'language model alone, pass frozen=("vision", "projector"); else list the modules',
             )
-        seeing, reading = older if then > now else (seeing, reading)
-    if plan.lora and not seeing.adapters + reading.adapters:
+        vision_pass, text_pass = older if then > now else (vision_pass, text_pass)
+    if plan.lora and not vision_pass.adapters + text_pass.adapters:
         raise plan.lora.config.error("target_modules", "matches no module that is not frozen")
-    image_costs = ImageCosts(tower, seeing) if tower else None
-    return Model(whole.text("model_type"), attention, language, reading, image_costs)
+    image_costs = ImageCosts(tower, vision_pass) if tower else None
+    return Model(whole.text("model_type"), attention, language, text_pass, image_costs)
 
 
 def _choose(name: str, given: Iterable[object], choices: Collection[str]) -> None:
@@ -97,8 +97,8 @@ def _choose(name: str, given: Iterable[object], choices: Collection[str]) -> Non
             raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
 
 
-def _mtp_module(language: Language) -> list[Block]:
+def _mtp_module(language: Language) -> list[BlockShape]:
     """DeepSeek-V3's: the state and the next token's embedding go through a layer and the head."""
     hidden = language.hidden_size
-    joining = Block([[Linear("eh_proj", 2 * hidden, hidden, "mlp")]])
+    joining = BlockShape([[Linear("eh_proj", 2 * hidden, hidden, "mlp")]])
     return [joining, language.layers[-1], language.head]

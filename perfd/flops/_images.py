@@ -33,11 +33,11 @@ def _sizes(frames: Any, height: Any, width: Any, merge: int, window: int) -> tup
 
 
 class ImageCosts:
-    def __init__(self, tower: Tower, seeing: Pass) -> None:
+    def __init__(self, tower: Tower, vision_pass: Pass) -> None:
         self._tower = tower
         self._rates = [
             (cost.parts.total(), cost.pair, cost.windowed_pair)
-            for cost in (seeing.model, seeing.recomputed)
+            for cost in (vision_pass.model, vision_pass.recomputed)
         ]
 
     def work(self, images: Any) -> ImageWork:

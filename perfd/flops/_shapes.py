@@ -25,11 +25,11 @@ class Scores(NamedTuple):
     is_windowed: bool = False
 
 
-Stage = Sequence[Linear] | Scores  # the linears of a stage do not feed one another
+Sublayer = Sequence[Linear] | Scores  # the linears of a sublayer do not feed one another
 
 
-class Block(NamedTuple):
-    stages: Sequence[Stage]
+class BlockShape(NamedTuple):
+    sublayers: Sequence[Sublayer]
     layer: int | None = None  # its number, if it is one: only layers are recomputed
     is_unused: bool = False  # it runs, but nothing reads its output, so it has no backward pass
     ends_bare: bool = False  # no norm, dropout or product follows its last linear
@@ -37,15 +37,15 @@ class Block(NamedTuple):
 
 class Language(NamedTuple):
     hidden_size: int
-    layers: Sequence[Block]
-    head: Block
+    layers: Sequence[BlockShape]
+    head: BlockShape
     window: int | None = None  # how far a windowed layer looks, in each direction that it looks
     is_bidirectional: bool = False
 
 
 def attention(
     prefix: str, names: Sequence[str], hidden: int, queries: int, keys: int, is_windowed: bool
-) -> list[Stage]:
+) -> list[Sublayer]:
     """`names` are q, k, v and the output, or a fused qkv and the output."""
     *first, last = names
     widths = (

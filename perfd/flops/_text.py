@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 
 from perfd.flops._config import Config
-from perfd.flops._shapes import Block, Language, Linear, Part, Scores, Stage, attention, mlp
+from perfd.flops._shapes import BlockShape, Language, Linear, Part, Scores, Sublayer, attention, mlp
 
 _MOST_LAYERS = 10_000
 _QKVO = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj")
 _GATED = ("gate_proj", "up_proj", "down_proj")
 
 Slides = Callable[[Config, int], bool]  # whether a layer has the window, if layer_types is absent
-MakeStages = Callable[
+MakeSublayers = Callable[
     [Config, str, int], Sequence[Sequence[Linear]]
 ]  # from a layer's prefix and number
 
@@ -39,12 +39,12 @@ def _head_width(config: Config) -> int:
     return config.size("head_dim", hidden // heads)
 
 
-def _head(config: Config, name: str, transform: str = "") -> Block:
+def _head(config: Config, name: str, transform: str = "") -> BlockShape:
     """A tied head is a matmul all the same."""
     hidden = config.size("hidden_size")
-    stages = [[Linear(transform, hidden, hidden, "head")]] if transform else []
+    sublayers = [[Linear(transform, hidden, hidden, "head")]] if transform else []
     output = Linear(name, hidden, config.size("vocab_size"), "head", takes_lora=False)
-    return Block([*stages, [output]])
+    return BlockShape([*sublayers, [output]])
 
 
 def gated(config: Config, prefix: str, number: int) -> list[list[Linear]]:
@@ -80,8 +80,8 @@ def mixtral_experts(config: Config, prefix: str, number: int) -> list[list[Linea
 
 def gpt_oss_experts(config: Config, prefix: str, number: int) -> list[list[Linear]]:
     """They were never linear modules, so "all-linear" passes them over."""
-    stages = mixtral_experts(config, prefix, number)
-    return [[linear._replace(takes_lora=False) for linear in stage] for stage in stages]
+    sublayers = mixtral_experts(config, prefix, number)
+    return [[linear._replace(takes_lora=False) for linear in sublayer] for sublayer in sublayers]
 
 
 def qwen_experts(config: Config, prefix: str, number: int) -> list[list[Linear]]:
@@ -113,7 +113,7 @@ def deepseek_experts(config: Config, prefix: str, number: int) -> list[list[Line
     )
 
 
-def _latent_attention(config: Config, prefix: str) -> list[Stage]:
+def _latent_attention(config: Config, prefix: str) -> list[Sublayer]:
     hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
     plain, rotary = config.size("qk_nope_head_dim"), config.size("qk_rope_head_dim")
     value, rank = config.size("v_head_dim"), config.size("kv_lora_rank")
@@ -138,7 +138,7 @@ def decoder(
     config: Config,
     root: str,
     *,
-    feed_forward: MakeStages = gated,
+    feed_forward: MakeSublayers = gated,
     slides: Slides | None = None,
     names: Sequence[str] = _QKVO,
     is_latent: bool = False,
@@ -153,16 +153,16 @@ def decoder(
     for number, is_windowed in enumerate(windowed):
         prefix = f"{root}layers.{number}."
         if is_latent:
-            stages = _latent_attention(config, prefix)
+            sublayers = _latent_attention(config, prefix)
         else:
             width, groups = _head_width(config), config.size("num_key_value_heads", heads)
             if groups > heads:
                 raise config.error("num_key_value_heads", f"is {groups}, above num_attention_heads")
-            stages = attention(prefix, names, hidden, heads * width, groups * width, is_windowed)
+            sublayers = attention(prefix, names, hidden, heads * width, groups * width, is_windowed)
         up, down = feed_forward(config, prefix, number)
         is_weighted = down[-1].part == "experts" and ".shared_experts." not in down[-1].name
         ends_bare = not (has_post_norm or is_weighted or config.get("resid_pdrop"))
-        layers.append(Block([*stages, up, down], number, ends_bare=ends_bare))
+        layers.append(BlockShape([*sublayers, up, down], number, ends_bare=ends_bare))
     return Language(hidden, layers, _head(config, "lm_head"), window if any(windowed) else None)
 
 
@@ -187,9 +187,9 @@ def classic(
         first, *rest = attention(prefix, attention_names, hidden, hidden, hidden, False)
         up, down = mlp(prefix, mlp_names, hidden, inner)
         if config.switch("use_parallel_residual") and not isinstance(first, Scores):
-            layers.append(Block([[*first, *up], *rest, down], number, ends_bare=ends_bare))
+            layers.append(BlockShape([[*first, *up], *rest, down], number, ends_bare=ends_bare))
         else:
-            layers.append(Block([first, *rest, up, down], number, ends_bare=ends_bare))
+            layers.append(BlockShape([first, *rest, up, down], number, ends_bare=ends_bare))
     is_bidirectional = is_encoder and not config.switch("is_decoder")
     return Language(hidden, layers, _head(config, *head), None, is_bidirectional)
 
@@ -201,9 +201,9 @@ def qwen1(config: Config, root: str) -> Language:
     layers = []
     for number in range(layer_count(config)):
         prefix = f"transformer.h.{number}."
-        stages = attention(prefix, ("attn.c_attn", "attn.c_proj"), hidden, width, width, False)
-        stages += mlp(f"{prefix}mlp.", ("w1", "w2", "c_proj"), hidden, inner)
-        layers.append(Block(stages, number, ends_bare=True))
+        sublayers = attention(prefix, ("attn.c_attn", "attn.c_proj"), hidden, width, width, False)
+        sublayers += mlp(f"{prefix}mlp.", ("w1", "w2", "c_proj"), hidden, inner)
+        layers.append(BlockShape(sublayers, number, ends_bare=True))
     return Language(hidden, layers, _head(config, "lm_head"))
 
 
@@ -214,8 +214,8 @@ def modernbert(config: Config, root: str) -> Language:
     layers = []
     for number, is_windowed in enumerate(windowed):
         prefix = f"{root}layers.{number}."
-        stages = attention(prefix, ("attn.Wqkv", "attn.Wo"), hidden, hidden, hidden, is_windowed)
-        stages += mlp(f"{prefix}mlp.", ("Wi", "Wo"), hidden, inner, fused_gate=True)
-        layers.append(Block(stages, number, ends_bare=True))
+        sublayers = attention(prefix, ("attn.Wqkv", "attn.Wo"), hidden, hidden, hidden, is_windowed)
+        sublayers += mlp(f"{prefix}mlp.", ("Wi", "Wo"), hidden, inner, fused_gate=True)
+        layers.append(BlockShape(sublayers, number, ends_bare=True))
     radius = config.size("local_attention", least=2) // 2 if any(windowed) else None
     return Language(hidden, layers, _head(config, "decoder", "head.dense"), radius, True)

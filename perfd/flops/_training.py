@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from perfd.flops._lora import Lora
-from perfd.flops._shapes import Block, Linear, Scores, Stage
+from perfd.flops._shapes import BlockShape, Linear, Scores, Sublayer
 
 Recompute = Literal["none", "core_attn", "full_attn", "full"]
 FREEZABLE = ("embeddings", "head", "language", "vision", "projector")
@@ -45,10 +45,10 @@ class Cost:
     pair: int = 0
     windowed_pair: int = 0
 
-    def add(self, stage: Linear | Scores, flops: int) -> None:
-        if isinstance(stage, Linear):
-            self.parts[stage.part] += flops * stage.uses
-        elif stage.is_windowed:
+    def add(self, sublayer: Linear | Scores, flops: int) -> None:
+        if isinstance(sublayer, Linear):
+            self.parts[sublayer.part] += flops * sublayer.uses
+        elif sublayer.is_windowed:
             self.windowed_pair += flops
         else:
             self.pair += flops
@@ -57,7 +57,7 @@ class Cost:
 class Pass:
     """One step's walk over blocks, from the inputs to the loss."""
 
-    def __init__(self, plan: Plan, blocks: Sequence[Block], *, has_gradient: bool) -> None:
+    def __init__(self, plan: Plan, blocks: Sequence[BlockShape], *, has_gradient: bool) -> None:
         self.model, self.recomputed = Cost(), Cost()
         self.adapters = 0
         self._plan = plan
@@ -65,31 +65,31 @@ class Pass:
         # is needed. Outside attention it is all or none.
         self._needed = set("qkv" if has_gradient else "")
         for block in blocks:
-            forwards = [each for stage in block.stages for each in self._run(stage, block)]
+            forwards = [each for sublayer in block.sublayers for each in self._run(sublayer, block)]
             if not self.has_gradient or block.layer is None or block.is_unused:
                 continue
             if plan.early_stop and plan.recompute == "full" and block.ends_bare:
                 forwards.pop()  # the backward pass needs its input, but not its output
-            for stage, flops in forwards:
-                if self._is_recomputed(stage):
-                    self.recomputed.add(stage, flops)
+            for sublayer, flops in forwards:
+                if self._is_recomputed(sublayer):
+                    self.recomputed.add(sublayer, flops)
 
     @property
     def has_gradient(self) -> bool:
         return bool(self._needed)
 
-    def _run(self, stage: Stage, block: Block) -> Iterator[tuple[Linear | Scores, int]]:
-        """Add a stage to the model's cost, and yield the FLOPs of its forward matmuls."""
+    def _run(self, sublayer: Sublayer, block: BlockShape) -> Iterator[tuple[Linear | Scores, int]]:
+        """Add a sublayer to the model's cost, and yield the FLOPs of its forward matmuls."""
         needed = set() if block.is_unused else set(self._needed)
-        if isinstance(stage, Scores):
-            keys, values = stage.key_width, stage.value_width
+        if isinstance(sublayer, Scores):
+            keys, values = sublayer.key_width, sublayer.value_width
             to_keys = len(needed & set("qk"))
             backward = keys * to_keys + values * (("v" in needed) + (to_keys > 0))
-            self.model.add(stage, 2 * (keys + values + backward))
+            self.model.add(sublayer, 2 * (keys + values + backward))
             self._needed |= set("qkv" if needed else "")
-            yield stage, 2 * (keys + values)
+            yield sublayer, 2 * (keys + values)
             return
-        for linear in stage:
+        for linear in sublayer:
             trains, rank = self._plan.of(linear, block.layer)
             base, a, b = linear.inputs * linear.outputs, linear.inputs * rank, rank * linear.outputs
             to_inputs = bool(needed & set(linear.feeds)) or (trains and linear.follows_a_norm)
@@ -100,10 +100,10 @@ class Pass:
                 self._needed |= set(linear.feeds)
             yield from ((linear, 2 * size) for size in (base, a, b) if size)
 
-    def _is_recomputed(self, stage: Linear | Scores) -> bool:
+    def _is_recomputed(self, sublayer: Linear | Scores) -> bool:
         recompute = self._plan.recompute
-        if isinstance(stage, Scores):
+        if isinstance(sublayer, Scores):
             return recompute != "none"
         # A tower's linears are all of one part, but those of its attention are named so.
-        in_attention = stage.part == "attention_projections" or "attn." in stage.name
+        in_attention = sublayer.part == "attention_projections" or "attn." in sublayer.name
         return recompute == "full" or (recompute == "full_attn" and in_attention)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from perfd.flops._config import COUNT_INSTEAD, Config
-from perfd.flops._shapes import Block, Linear, Scores, Stage, attention, mlp
+from perfd.flops._shapes import BlockShape, Linear, Scores, Sublayer, attention, mlp
 from perfd.flops._text import layer_count
 
 _VIT = {
@@ -39,7 +39,7 @@ _QWEN_2 = {**_QWEN, "depth": 32, "patch_size": 14, "hidden_size": 3584}
 class Tower(NamedTuple):
     """Its linears' uses are per unit: an image of fixed size, or a merged token of a grid."""
 
-    blocks: Sequence[Block]
+    blocks: Sequence[BlockShape]
     older_prefixes: Mapping[str, str]  # of the whole model's modules, before transformers 4.52
     positions: int = 0  # of an image of fixed size; 0 if images come as grids
     tokens: int = 1  # that the language model gets for each unit
@@ -47,21 +47,25 @@ class Tower(NamedTuple):
     window: int = 1  # patches along the side of a window
 
 
-def _layer(stages: Sequence[Stage], number: int, uses: int, is_unused: bool = False) -> Block:
-    def of_the_tower(stage: Stage) -> Stage:
-        if isinstance(stage, Scores):
-            return stage
-        return [linear._replace(part="vision", uses=uses) for linear in stage]
+def _layer(
+    sublayers: Sequence[Sublayer], number: int, uses: int, is_unused: bool = False
+) -> BlockShape:
+    def of_the_tower(sublayer: Sublayer) -> Sublayer:
+        if isinstance(sublayer, Scores):
+            return sublayer
+        return [linear._replace(part="vision", uses=uses) for linear in sublayer]
 
-    return Block([of_the_tower(stage) for stage in stages], number, is_unused, ends_bare=True)
+    return BlockShape(
+        [of_the_tower(sublayer) for sublayer in sublayers], number, is_unused, ends_bare=True
+    )
 
 
-def _embedding(name: str, pixels: int, hidden: int, uses: int) -> Block:
+def _embedding(name: str, pixels: int, hidden: int, uses: int) -> BlockShape:
     patches = Linear(name, pixels, hidden, "vision", uses, takes_lora=False, follows_a_norm=False)
-    return Block([[patches]])
+    return BlockShape([[patches]])
 
 
-def _vit(config: Config, kind: str, last_used: Sequence[int]) -> tuple[list[Block], int, int]:
+def _vit(config: Config, kind: str, last_used: Sequence[int]) -> tuple[list[BlockShape], int, int]:
     """CLIP's or SigLIP's: its blocks, its width and its positions.
 
     `last_used` index the hidden states that are read, the first of which is the embedding's.
@@ -81,12 +85,12 @@ def _vit(config: Config, kind: str, last_used: Sequence[int]) -> tuple[list[Bloc
     for number in range(layers):
         prefix = f"{root}encoder.layers.{number}."
         names = [f"self_attn.{name}_proj" for name in ("q", "k", "v", "out")]
-        stages = attention(prefix, names, hidden, hidden, hidden, False)
-        stages += mlp(f"{prefix}mlp.", ("fc1", "fc2"), hidden, inner)
-        blocks.append(_layer(stages, number, positions, is_unused=number >= used))
+        sublayers = attention(prefix, names, hidden, hidden, hidden, False)
+        sublayers += mlp(f"{prefix}mlp.", ("fc1", "fc2"), hidden, inner)
+        blocks.append(_layer(sublayers, number, positions, is_unused=number >= used))
     if config.switch("vision_use_head"):  # the keys and values of a pooling that nothing reads
         pooling = Linear(f"{root}head.in_proj", hidden, 2 * hidden, "vision", positions, False)
-        blocks.append(Block([[pooling]], is_unused=True))
+        blocks.append(BlockShape([[pooling]], is_unused=True))
     return blocks, hidden, positions
 
 
@@ -106,7 +110,7 @@ def llava(config: Config, width: int) -> Tower:
         f"{name}1", hidden * len(features), width, "projector", tokens, follows_a_norm=False
     )
     second = Linear(f"{name}2", width, width, "projector", tokens)
-    return Tower([*blocks, Block([[first], [second]])], _OLDER_LLAVA, positions, tokens)
+    return Tower([*blocks, BlockShape([[first], [second]])], _OLDER_LLAVA, positions, tokens)
 
 
 def gemma3(config: Config, width: int) -> Tower:
@@ -114,7 +118,7 @@ def gemma3(config: Config, width: int) -> Tower:
     tokens = config.size("mm_tokens_per_image", 256)
     name = "model.multi_modal_projector.mm_input_projection"
     projection = Linear(name, hidden, width, "projector", tokens, takes_lora=False)
-    return Tower([*blocks, Block([[projection]])], _OLDER_LLAVA, positions, tokens)
+    return Tower([*blocks, BlockShape([[projection]])], _OLDER_LLAVA, positions, tokens)
 
 
 def _qwen(
@@ -135,14 +139,18 @@ def _qwen(
     for number in range(layer_count(config, "depth")):
         prefix = f"{root}blocks.{number}."
         is_windowed = window > 0 and number not in config.indices("fullatt_block_indexes")
-        stages = attention(prefix, ("attn.qkv", "attn.proj"), hidden, hidden, hidden, is_windowed)
-        blocks.append(_layer(stages + mlp(f"{prefix}mlp.", mlp_names, hidden, inner), number, uses))
+        sublayers = attention(
+            prefix, ("attn.qkv", "attn.proj"), hidden, hidden, hidden, is_windowed
+        )
+        blocks.append(
+            _layer(sublayers + mlp(f"{prefix}mlp.", mlp_names, hidden, inner), number, uses)
+        )
     merged = hidden * uses
     merging = [
         [Linear(f"{root}{merger}.{name}", merged, outputs, "projector") for merger in mergers]
         for name, outputs in zip(merger_names, (merged, width), strict=True)
     ]
-    return Tower([*blocks, Block(merging)], _OLDER_QWEN, merge=merge, window=window or 1)
+    return Tower([*blocks, BlockShape(merging)], _OLDER_QWEN, merge=merge, window=window or 1)
 
 
 def _qwen_config(config: Config, **defaults: Any) -> Config:

@@ -1,4 +1,4 @@
-"""Every metric, defined once. The scrape and docs/metrics.md are both made from this."""
+"""Defines every metric once. The scrape and docs/metrics.md are both made from this."""
 
 from collections.abc import Iterable
 from operator import attrgetter
@@ -38,121 +38,196 @@ def _each_run(scrape: Scrape) -> Iterable[tuple[Labels, RunView]]:
 _RUN = Group(
     "perfd_run_",
     ("run",),
-    "Each daemon states the whole run, scaled from the ranks that it hears. Never sum these "
-    "across daemons.",
+    "Each daemon estimates the whole run from the ranks that report to it. Never sum these "
+    "across daemons. Recent steps are those in the daemon's `--window`.",
     _each_run,
     (
         Metric(
             "info",
-            "Always 1. What the run is rated against.",
+            "Always 1. The labels name the run's device, precision, source of the peak and "
+            "attention convention.",
             lambda run: [((run.device, run.precision, run.peak_source, run.attention), 1)],
             ("device", "precision", "peak_source", "attention"),
         ),
         Metric(
             "state",
-            "1 for the run's current state, 0 for the others.",
+            "1 for the run's current state, and 0 for the other states.",
             lambda run: [((state,), state == run.state) for state in STATES],
             ("state",),
         ),
         Metric(
             "finding",
-            "1 while a finding holds. The rank is empty when it is about the whole run.",
+            "1 while the run has this finding. The rank label is empty if the finding is about "
+            "the whole run.",
             lambda run: [
                 ((finding.kind, "" if finding.rank is None else str(finding.rank)), 1)
                 for finding in run.findings
             ],
             ("kind", "rank"),
         ),
-        _field("step", "The highest of the ranks' latest steps."),
-        _field("start_time_seconds", "Unix time at which this attempt started."),
-        _field("world_devices", "World size times devices per process."),
-        _field("coverage_ratio", "Share of the run's devices whose ranks are live on this daemon."),
-        _field("mfu_ratio", "Model FLOPs over peak FLOPs, in the live window."),
-        _field("hfu_ratio", "MFU plus the padding and recomputation that were reported."),
-        _field("tokens_per_second", "Tokens per second without padding, in the live window."),
-        _field("samples_per_second", "Samples per second, in the live window."),
-        _field("model_flops_per_second", "Model FLOPs per second, in the live window."),
-        _field("peak_flops_per_second", "Dense peak of all the run's devices."),
-        _field("step_seconds", "Time over the rise in step, in the live window."),
-        _field("padding_ratio", "Reported padding as a share of the positions run."),
-        _field("eta_seconds", "Time until total_steps at the live pace, with the usual pauses."),
+        _field(
+            "step", "Latest training step of the run: the highest that any of its ranks reported."
+        ),
+        _field("start_time_seconds", "Unix time at which the run's current attempt started."),
+        _field(
+            "world_devices", "Number of devices in the run: world size times devices per process."
+        ),
+        _field(
+            "coverage_ratio",
+            "Share of the run's devices whose ranks are live and report to this daemon.",
+        ),
+        _field(
+            "mfu_ratio",
+            "Model FLOPs utilization (MFU) of the run's recent steps: model FLOP/s divided by "
+            "peak FLOP/s.",
+        ),
+        _field(
+            "hfu_ratio",
+            "Hardware FLOPs utilization (HFU) of the run's recent steps: MFU plus reported "
+            "padding and recomputation.",
+        ),
+        _field(
+            "tokens_per_second",
+            "Tokens per second of the whole run in recent steps, without padding.",
+        ),
+        _field("samples_per_second", "Samples per second of the whole run in recent steps."),
+        _field("model_flops_per_second", "Model FLOP/s of the whole run in recent steps."),
+        _field("peak_flops_per_second", "Dense peak FLOP/s of all the run's devices together."),
+        _field("step_seconds", "Mean duration of the run's recent training steps, in seconds."),
+        _field(
+            "padding_ratio",
+            "Share of token positions that were padding, in the run's recent steps.",
+        ),
+        _field(
+            "eta_seconds",
+            "Estimated seconds until the run reaches total_steps, with its usual pauses.",
+        ),
         _table(
             "peak_share_ratio",
-            "The peak since this attempt's warm-up, by its use. They sum to 1.",
+            "Share of the run's peak FLOP/s that went to each use, since this attempt's warm-up. "
+            "The shares sum to 1.",
             "use",
         ),
         _field(
             "overall_tokens_per_second",
-            "Tokens per second since warm-up.",
+            "Mean tokens per second of the whole run since warm-up.",
             "overall.tokens_per_second",
         ),
         _field(
             "overall_tokens_per_second_without_checkpoints",
-            "The same, had checkpoints taken no time.",
+            "Mean tokens per second of the whole run since warm-up, without the time spent on "
+            "checkpoints.",
             "overall.tokens_per_second_without_checkpoints",
         ),
         _field(
-            "tokens_per_day", "Tokens in a day at the rate since warm-up.", "overall.tokens_per_day"
+            "tokens_per_day",
+            "Tokens that the run trains in a day, at its mean rate since warm-up.",
+            "overall.tokens_per_day",
         ),
         _field(
             "tokens_per_joule",
-            "Since the first report, of the ranks whose GPUs this daemon reads.",
+            "Tokens per joule of GPU energy since the run's first report, on the GPUs that this "
+            "daemon reads.",
             "overall.tokens_per_joule",
         ),
-        _field("goodput_ratio", "Step time whose work was kept, over time since the first start."),
-        _table("lifetime_seconds", "Wall time since the first start, across restarts.", "activity"),
+        _field(
+            "goodput_ratio",
+            "Share of the time since the run's first start that went to training steps whose work"
+            " was kept.",
+        ),
+        _table(
+            "lifetime_seconds",
+            "Seconds that the run spent on each activity since its first start, across restarts.",
+            "activity",
+        ),
         Metric(
             "goodput_known",
-            "1 while there is a goodput, else 0. It tells a run's last goodput from a stale one.",
+            "1 if the run's goodput is known now, else 0. Use it to tell a final goodput from a "
+            "stale one.",
             lambda run: [((), run.goodput_ratio is not None)],
         ),
-        _field("restarts", "Restarts so far, at least."),
-        _field("redone_steps", "Steps that this daemon has seen the run go back by."),
-        _field("trained_tokens", "Tokens of the whole run, warm-up included."),
-        _field("trained_flops", "Model FLOPs of the whole run, warm-up included."),
-        _field("trained_estimated", "1 if the trained totals are not exact, else 0."),
-        _field("simulated", "1 if the run is invented, as by `perfd simulate`, else 0."),
+        _field("restarts", "Number of known restarts of the run. There may have been more."),
+        _field(
+            "redone_steps",
+            "Training steps that the run repeated after going back to a checkpoint, as seen by "
+            "this daemon.",
+        ),
+        _field("trained_tokens", "Tokens that the whole run has trained on, warm-up included."),
+        _field("trained_flops", "Model FLOPs that the whole run has done, warm-up included."),
+        _field(
+            "trained_estimated",
+            "1 if the run's trained tokens and FLOPs are estimates, and 0 if they are exact.",
+        ),
+        _field("simulated", "1 if the run is simulated, as by `perfd simulate`, else 0."),
     ),
 )
 
 _LOCAL = Group(
     "perfd_local_",
     ("run",),
-    "Only the ranks that this daemon hears. Sum these across daemons.",
+    "These cover only the ranks that report to this daemon. Sum these across daemons.",
     _each_run,
     (
-        _field("devices", "Devices whose ranks are live on this daemon.", "local_devices"),
         _field(
-            "peak_flops_per_second", "Dense peak of those devices.", "local_peak_flops_per_second"
+            "devices",
+            "Number of the run's devices whose ranks are live and report to this daemon.",
+            "local_devices",
+        ),
+        _field(
+            "peak_flops_per_second",
+            "Dense peak FLOP/s of the run's devices whose ranks are live and report to this "
+            "daemon.",
+            "local_peak_flops_per_second",
         ),
         _field(
             "ended_devices",
-            "Devices whose ranks have finished or exited, until they expire.",
+            "Number of the run's devices whose ranks have finished or exited on this daemon, "
+            "until they expire.",
             "local_ended_devices",
         ),
-        _counter("tokens", "Tokens without padding, warm-up included."),
-        _counter("padding_tokens", "Padding positions, warm-up included."),
-        _counter("samples", "Samples that were reported, warm-up included."),
-        _counter("model_flops", "Model FLOPs after warm-up, where the peak is known."),
-        _counter("padding_flops", "FLOPs on padding after warm-up, where the peak is known."),
-        _counter("recompute_flops", "FLOPs recomputed after warm-up, where the peak is known."),
-        _counter("capacity_flops", "Peak times the time of those FLOPs, and of stalls."),
-        _counter("energy_joules", "Its share of the energy of this node's GPUs that it is on."),
+        _counter("tokens", "Tokens reported to this daemon, without padding. Warm-up is included."),
+        _counter(
+            "padding_tokens", "Padding positions reported to this daemon. Warm-up is included."
+        ),
+        _counter("samples", "Samples reported to this daemon. Warm-up is included."),
+        _counter(
+            "model_flops",
+            "Model FLOPs reported to this daemon after warm-up, by ranks whose peak is known.",
+        ),
+        _counter(
+            "padding_flops",
+            "FLOPs spent on padding after warm-up, by this daemon's ranks whose peak is known.",
+        ),
+        _counter(
+            "recompute_flops",
+            "FLOPs spent on recomputing activations after warm-up, by this daemon's ranks whose "
+            "peak is known.",
+        ),
+        _counter(
+            "capacity_flops",
+            "FLOPs that this daemon's ranks could have done at their peak, stalls included. "
+            "Divide perfd_local_model_flops_total by it for MFU.",
+        ),
+        _counter(
+            "energy_joules", "The run's share of the energy used by this node's GPUs, in joules."
+        ),
         Metric(
             "gpu_info",
-            "Always 1. A GPU that a live rank is on: the join from a GPU's series to its runs.",
+            "Always 1. A live rank of the run is on the GPU with this UUID. Use it to join GPU "
+            "series to runs.",
             lambda run: [((uuid,), 1) for uuid in run.local_gpus],
             ("uuid",),
         ),
         _table(
             "device_seconds_total",
-            "Devices times seconds. A step's time is added when it is reported.",
+            "Device-seconds that this daemon's ranks spent on each activity. A step's time is "
+            "added when the step is reported.",
             "activity",
             "counters.device_seconds",
         ),
         Metric(
             "all_device_seconds_total",
-            "The sum of those, which is quicker to query.",
+            "Device-seconds of this daemon's ranks, summed over all activities.",
             lambda run: [((), sum(s.values()) if (s := run.counters.device_seconds) else None)],
         ),
     ),
@@ -161,30 +236,46 @@ _LOCAL = Group(
 _RANK = Group(
     "perfd_rank_",
     ("run", "rank"),
-    "One set for each rank that this daemon hears. `--no-rank-metrics` leaves them out.",
+    "One set for each rank that reports to this daemon. `--no-rank-metrics` leaves them out.",
     lambda scrape: (((run.run, str(rank.rank)), rank) for run in scrape.runs for rank in run.ranks),
     (
         Metric(
             "info",
-            "Always 1. The rank's host, and the UUID of its first GPU if known.",
+            "Always 1. The labels name the rank's host and, if known, the UUID of its first GPU.",
             lambda rank: [((rank.host, next(iter(rank.uuids), "")), 1)],
             ("host", "uuid"),
         ),
-        _field("step", "The step of its latest report."),
-        _field("last_step_age_seconds", "Time since its latest report, until it ends."),
-        _field("model_flops_total", "Its share of the model FLOPs after warm-up."),
-        _field("compute_seconds_total", "Its time inside compute() after warm-up, if marked."),
-        _field("data_seconds_total", "Its waits for data after warm-up, if marked."),
-        _recent(
-            "compute_seconds_per_flop", "Its time inside compute() over its FLOPs, in recent steps."
+        _field("step", "Training step in the rank's latest report."),
+        _field(
+            "last_step_age_seconds",
+            "Seconds since the rank's latest report. Absent once the rank has ended.",
         ),
-        _recent("compute_ratio", "Its share of recent steps inside compute()."),
-        _recent("data_ratio", "Its share of recent steps spent waiting for data, spikes apart."),
-        _recent("step_flops", "Its FLOPs in a recent step, with padding and recomputation."),
-        _recent("step_flops_error_ratio", "The standard error of those, as a share of them."),
+        _field("model_flops_total", "The rank's share of the run's model FLOPs after warm-up."),
+        _field(
+            "compute_seconds_total", "Seconds that the rank spent inside compute() after warm-up."
+        ),
+        _field("data_seconds_total", "Seconds that the rank waited for data after warm-up."),
+        _recent(
+            "compute_seconds_per_flop",
+            "Seconds inside compute() for each FLOP, in the rank's recent steps.",
+        ),
+        _recent("compute_ratio", "Share of recent step time that the rank spent inside compute()."),
+        _recent(
+            "data_ratio",
+            "Share of recent step time that the rank waited for data, without rare long waits.",
+        ),
+        _recent(
+            "step_flops",
+            "Typical FLOPs in one of the rank's recent steps, with padding and recomputation.",
+        ),
+        _recent(
+            "step_flops_error_ratio",
+            "Standard error of perfd_rank_step_flops, as a share of its value.",
+        ),
         _table(
             "memory_bytes",
-            "Its resident size, and its accelerator allocator's allocated, reserved and peak.",
+            "Memory of the rank's process, in bytes: resident on the host, and allocated, "
+            "reserved and peak on its device.",
             "kind",
         ),
     ),
@@ -202,33 +293,57 @@ _STAGE = Group(
         for stage in rank.stages
     ),
     (
-        _field("items_per_second", "Its rate in the live window, until it is over."),
-        _field("progress_ratio", "Items done over the total, if that is given."),
+        _field(
+            "items_per_second",
+            "Recent rate of a preparation stage such as tokenizing, in items per second. Absent "
+            "once the stage is over.",
+        ),
+        _field(
+            "progress_ratio",
+            "Share of a preparation stage's items that are done, if its total is known.",
+        ),
     ),
 )
 
 _DAEMON = Group(
     "perfd_",
     (),
-    "The daemon itself.",
+    "These describe the daemon itself.",
     lambda scrape: [((), scrape)],
     (
         Metric(
             "build_info",
-            "Always 1. perfd's version.",
+            "Always 1. The label names the daemon's version.",
             lambda _: [((__version__,), 1)],
             ("version",),
         ),
-        _field("nvml_up", "1 if NVML gives current readings, else 0.", "node.nvml_up"),
-        _field("nvml_poll_age_seconds", "Time since a poll last ended.", "node.poll_age_seconds"),
+        _field(
+            "nvml_up", "1 if the daemon has current GPU readings from NVML, else 0.", "node.nvml_up"
+        ),
+        _field(
+            "nvml_poll_age_seconds",
+            "Seconds since the daemon last finished a poll of NVML.",
+            "node.poll_age_seconds",
+        ),
         Metric(
             "snapshots_total",
-            "Snapshots received, by result: accepted, stale, invalid, denied or refused.",
+            "Snapshots that the daemon received, by result: accepted, stale, invalid, denied or "
+            "refused.",
             lambda scrape: [((result,), count) for result, count in scrape.snapshots.items()],
             ("result",),
         ),
         _table(
-            "refusals_total", "Requests and connections refused, by limit.", "limit", "refusals"
+            "refusals_total",
+            "Requests and connections that the daemon refused, by the limit that they passed.",
+            "limit",
+            "refusals",
+        ),
+        _table(
+            "detector_errors_total",
+            "Errors in the code that detects one kind of finding. Each is a bug in perfd, and "
+            "hides only that finding.",
+            "kind",
+            "detector_errors",
         ),
     ),
 )

@@ -1,45 +1,60 @@
-"""Turns one scrape's data into Prometheus's text format.
+"""Writes one scrape's data with prometheus-client."""
 
-Written out here, since prometheus_client takes seven times as long over a large run's series.
-"""
-
+import gzip
 import math
 from collections.abc import Iterator
 
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.exposition import choose_encoder, gzip_accepted
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from perfd._compat import forward
 from perfd.metrics.catalog import GROUPS, Scrape
-from perfd.metrics.kinds import Labels
 
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-
-
-def _escaped(text: str) -> str:
-    return text.replace("\\", r"\\").replace("\n", r"\n")
+_FAMILIES = {"counter": CounterMetricFamily, "gauge": GaugeMetricFamily}
+_GZIP_LEVEL = 1  # the fastest. A scrape repeats itself, so it still shrinks a lot
 
 
-def _pairs(names: Labels, values: Labels) -> str:
-    quoted = (_escaped(value).replace('"', r"\"") for value in values)
-    return ",".join([f'{name}="{value}"' for name, value in zip(names, quoted, strict=True)])
+class ScrapeCollector(Collector):
+    """Yields the catalog's metrics for one scrape. What is unknown or gone has no series."""
 
+    def __init__(self, scrape: Scrape) -> None:
+        self._scrape = scrape
 
-def families(scrape: Scrape) -> Iterator[bytes]:
-    """Each metric that has a series. They are made anew, so that what is gone leaves none."""
-    for group in GROUPS:
-        subjects = [(_pairs(group.labels, labels), each) for labels, each in group.subjects(scrape)]
-        for metric in group.metrics:
-            name, lines = group.prefix + metric.name, []
-            endings: dict[Labels, str] = {(): ""}
-            for start, subject in subjects:
-                for labels, value in metric.samples(subject):
-                    if value is None or not math.isfinite(value):
-                        continue
-                    if (ending := endings.get(labels)) is None:
-                        ending = endings[labels] = "," * bool(start) + _pairs(metric.labels, labels)
-                    series = f"{name}{{{start}{ending}}}" if start or ending else name
-                    lines.append(f"{series} {float(value)!r}\n")
-            if lines:
-                head = f"# HELP {name} {_escaped(metric.help)}\n# TYPE {name} {metric.kind}\n"
-                yield (head + "".join(lines)).encode(errors="backslashreplace")
+    def collect(self) -> Iterator[Metric]:
+        for group in GROUPS:
+            subjects = list(group.subjects(self._scrape))
+            for metric in group.metrics:
+                name, label_names = group.prefix + metric.name, group.labels + metric.labels
+                family = _FAMILIES[metric.kind](name, metric.help, labels=label_names)
+                for subject_labels, subject in subjects:
+                    for labels, value in metric.samples(subject):
+                        if value is not None and math.isfinite(value):
+                            family.add_metric(subject_labels + labels, value)
+                if family.samples:
+                    yield family
 
 
 def render(scrape: Scrape) -> bytes:
-    return b"".join(families(scrape))
+    """Write the catalog's metrics alone, in Prometheus's text format."""
+    return generate_latest(ScrapeCollector(scrape))
+
+
+def negotiate(scrape: Scrape, accept: str, accept_encoding: str) -> tuple[bytes, dict[str, str]]:
+    """Return the body and headers of `/metrics`, in the format that the request's headers ask for.
+
+    The body also has this process's `process_*` series.
+    """
+    registry = CollectorRegistry()
+    registry.register(ScrapeCollector(scrape))
+    ProcessCollector(registry=registry)
+    encode, content_type = choose_encoder(accept)
+    body = encode(registry)
+    headers = {"Content-Type": content_type, "Vary": "Accept, Accept-Encoding"}
+    if gzip_accepted(accept_encoding):
+        return gzip.compress(body, _GZIP_LEVEL), {**headers, "Content-Encoding": "gzip"}
+    return body, headers
+
+
+forward(__name__)

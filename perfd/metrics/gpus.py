@@ -36,24 +36,31 @@ _GPU = Group(
     (
         Metric(
             "info",
-            "Always 1. The GPU's name and the driver's version.",
+            "Always 1. The labels name the GPU's model and the driver's version.",
             lambda pair: [((pair[0].name, pair[1]), 1)],
             ("name", "driver"),
         ),
-        Metric("up", "1 if the GPU answers, 0 if it is lost.", lambda pair: [((), pair[0].up)]),
+        Metric(
+            "up", "1 if the GPU answers NVML, and 0 if it is lost.", lambda pair: [((), pair[0].up)]
+        ),
         Metric(
             "throttled",
-            "1 while this reason holds the clocks down, else 0.",
+            "1 while the GPU's clocks are held down for this reason, else 0.",
             lambda pair: [((reason,), held) for reason, held in pair[0].throttled.items()],
             ("reason",),
         ),
         *(_reading(row.name, row.help, row.label) for row in ROWS),
         _reading(
             "estimated_flops_utilization_ratio",
-            "An estimate of HFU: tensor activity times the clock, over the clock of the peak.",
+            "Estimated hardware FLOPs utilization of the GPU: tensor activity times the SM clock,"
+            " divided by the clock of its peak.",
         ),
-        _reading("held_idle_seconds", "How long it has held memory and done nothing; else 0."),
-        _reading("xid_watched", "1 if its Xid errors are being counted, else 0."),
+        _reading(
+            "held_idle_seconds",
+            "Seconds for which the GPU has held memory and done no work. 0 if it is not in that "
+            "state.",
+        ),
+        _reading("xid_watched", "1 if the daemon counts this GPU's Xid errors, else 0."),
     ),
 )
 
@@ -66,10 +73,15 @@ _XID = Group(
         ((str(xid.gpu), xid.uuid, str(xid.code), xid.kind), xid) for xid in scrape.node.xids
     ),
     (
-        Metric("errors_total", "Xid errors.", lambda xid: [((), xid.count)]),
+        Metric(
+            "errors_total",
+            "Xid errors with this code on the GPU, since the daemon started.",
+            lambda xid: [((), xid.count)],
+        ),
         Metric(
             "last_seen_timestamp_seconds",
-            "Unix time of the latest. Alert on this: increase() misses a counter's first event.",
+            "Unix time of the GPU's latest Xid error with this code. Alert on this, since "
+            "increase() misses a counter's first event.",
             lambda xid: [((), xid.last_seen)],
         ),
     ),
@@ -89,13 +101,13 @@ _SLICE = Group(
     (
         Metric(
             "info",
-            "Always 1. Its name, which ends in its profile, and its instances.",
+            "Always 1. The labels name the MIG slice's profile and its GPU and compute instances.",
             lambda one: [
                 ((one[0].name, _known(one[0].gpu_instance), _known(one[0].compute_instance)), 1)
             ],
             ("name", "gpu_instance", "compute_instance"),
         ),
-        *(_reading(row.name, row.help) for row in SLICE_ROWS),
+        *(_reading(row.name, row.help.replace("the GPU", "the MIG slice")) for row in SLICE_ROWS),
     ),
 )
 

@@ -16,6 +16,7 @@ class Scrape:
     node: NodeStatus
     snapshots: Mapping[str, int]  # by result
     refusals: Mapping[str, int] = field(default_factory=dict)  # by limit
+    detector_errors: Mapping[str, int] = field(default_factory=dict)  # by kind of finding
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,15 @@ _INTRODUCTION = """\
 
 `GET /metrics` serves these, in base units and with ratios from 0 to 1. What is not known is
 absent, never 0. [What the numbers mean](meanings.md) has the definitions and the queries.
+
+The reply is Prometheus's text format, or OpenMetrics if the `Accept` header asks for it. It is
+gzipped if `Accept-Encoding` allows that. Prometheus sends both headers by itself.
+"""
+_PROCESS = """\
+## `process_*`
+
+On Linux, the daemon also exports prometheus-client's standard series for its own process, such as
+`process_cpu_seconds_total`, `process_resident_memory_bytes` and `process_open_fds`.
 """
 
 
@@ -21,7 +30,7 @@ def markdown() -> str:
             name, labels = group.prefix + metric.name, ", ".join(group.labels + metric.labels)
             lines.append(f"| `{name}` | {metric.kind} | {labels} | {metric.help} |")
         lines.append("")
-    return "\n".join(lines)
+    return "\n".join([*lines, _PROCESS])
 
 
 if __name__ == "__main__":

@@ -1,1 +1,5 @@
 """The daemon. The only package that imports FastAPI, pydantic and uvicorn."""
+
+from perfd._compat import forward
+
+forward(__name__)

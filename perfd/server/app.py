@@ -1,4 +1,4 @@
-"""The routes. They all run on the event loop's thread, which is what keeps the ledger safe."""
+"""Defines the routes. They all run on the event loop's thread, which keeps the ledger safe."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -9,22 +9,23 @@ from fastapi import FastAPI, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 
 from perfd import protocol
+from perfd._compat import forward
 from perfd._version import __version__
 from perfd.accounting import Ledger
-from perfd.accounting.ranks import worst_first
-from perfd.accounting.slices import Sliced
+from perfd.accounting._incremental import Incremental
+from perfd.accounting._summary.ranks import worst_first
 from perfd.devices.poller import Poller
-from perfd.devices.rating import Rater
+from perfd.devices.rating import PeakResolver
 from perfd.devices.readings import SIMULATED_DRIVER, NodeStatus
 from perfd.devices.views import gpu_views
 from perfd.metrics import exposition
 from perfd.metrics.catalog import Scrape
 from perfd.server import openapi, status_page
+from perfd.server._scheduler import CooperativeScheduler
 from perfd.server.intake import read_body
 from perfd.server.receiving import SNAPSHOT_RESULTS, Receiver
 from perfd.server.replies import Health, Receipt, Runs, as_json
 from perfd.server.settings import Settings
-from perfd.server.turns import Turns
 
 __all__ = ["LIMITS", "SNAPSHOT_RESULTS", "App", "create_app"]
 
@@ -45,7 +46,11 @@ def _json(body: bytes, status: int = 200) -> Response:
 
 
 def create_app(
-    settings: Settings, ledger: Ledger, rater: Rater, poller: Poller, clock: Callable[[], float]
+    settings: Settings,
+    ledger: Ledger,
+    resolver: PeakResolver,
+    poller: Poller,
+    clock: Callable[[], float],
 ) -> App:
     # No /docs: that page loads its scripts from a CDN.
     app = App(
@@ -56,8 +61,10 @@ def create_app(
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.refusals, turns = Counter(dict.fromkeys(LIMITS, 0)), Turns()
-    app.receiver = receiver = Receiver(settings, ledger, rater, poller, clock, turns, app.refusals)
+    app.refusals, scheduler = Counter(dict.fromkeys(LIMITS, 0)), CooperativeScheduler()
+    app.receiver = receiver = Receiver(
+        settings, ledger, resolver, poller, clock, scheduler, app.refusals
+    )
 
     def shown_node() -> NodeStatus:
         node = poller.status()
@@ -72,7 +79,7 @@ def create_app(
     async def post_snapshot(request: Request) -> Response:
         """Take one process's running totals, and answer with its run's figures."""
         body = await read_body(request)
-        status, reply = receiver.receive(request.client, dict(request.headers.raw), body)
+        status, reply = await receiver.handle(request.client, dict(request.headers.raw), body)
         return _json(reply, status)
 
     @app.get(protocol.RUNS_PATH, response_model=Runs)
@@ -93,9 +100,9 @@ def create_app(
     ) -> Response:
         """Every run that this daemon knows, by name, and its node's GPUs."""
 
-        def work() -> Sliced[Response]:
+        def work() -> Incremental[Response]:
             now, node = clock(), shown_node()
-            views = yield from ledger.viewing(now, tag, with_ranks=ranks)
+            views = yield from ledger.build_views(now, tag, with_ranks=ranks)
             if worst is not None:
                 views = [replace(view, ranks=worst_first(view.ranks)[:worst]) for view in views]
             yield
@@ -114,22 +121,23 @@ def create_app(
             yield
             return _json(as_json(answer))
 
-        return await turns.answer(request, work())
+        return await scheduler.answer(request, work())
 
-    def scraping() -> Sliced[Response]:
-        with_ranks, families = not settings.no_rank_metrics, []
-        views = yield from ledger.viewing(clock(), with_ranks=with_ranks, reuse=True)
-        for family in exposition.families(
-            Scrape(views, shown_node(), receiver.results, app.refusals)
-        ):
-            families.append(family)
-            yield
-        return Response(b"".join(families), headers={"Content-Type": exposition.CONTENT_TYPE})
+    def read_scrape() -> Incremental[Scrape]:
+        views = yield from ledger.build_views(clock(), with_ranks=not settings.no_rank_metrics)
+        counts = dict(receiver.results), dict(app.refusals), ledger.detector_errors
+        return Scrape(views, shown_node(), *counts)
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def get_metrics(request: Request) -> Response:
-        """Prometheus's text format."""
-        return await turns.answer(request, scraping())
+        """Every metric, as Prometheus text or OpenMetrics. It is gzipped if you accept that."""
+        accepted = [request.headers.get(name, "") for name in ("accept", "accept-encoding")]
+
+        def encode(scrape: Scrape) -> Response:
+            body, headers = exposition.negotiate(scrape, *accepted)
+            return Response(body, headers=headers)
+
+        return await scheduler.answer(request, read_scrape(), encode)
 
     @app.head(protocol.HEALTH_PATH, include_in_schema=False)
     @app.get(protocol.HEALTH_PATH, response_model=Health)
@@ -147,3 +155,6 @@ def create_app(
     status_page.add_to(app)
     openapi.complete(app)
     return app
+
+
+forward(__name__)

@@ -1,14 +1,20 @@
-"""Limits on connections, which uvicorn does not have: their number, their pace, their memory."""
+"""Limits the number, the pace and the memory of connections, which uvicorn does not do.
+
+This subclasses uvicorn's protocol, which is no public API. So pyproject.toml gives uvicorn an upper
+bound. Run tests/server before you raise it.
+"""
 
 import asyncio
 import contextlib
 from collections import Counter
 from collections.abc import Callable
+from http import HTTPStatus
 from typing import NamedTuple
 
-from perfd.server.receiving import Receiver
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from perfd._compat import forward
 from perfd.server.replies import Problem, as_json
-from perfd.server.shortcut import Shortcut, write_reply
 
 SPARE_CONNECTIONS = 32
 MAX_HEADER_BYTES = 16 * 1024
@@ -23,51 +29,62 @@ _SLICE_BYTES = 4096  # parsed at a time, so that a limit is not overshot by much
 _MOST_HELD_BYTES = 320 * 1024  # of a request: by then uvicorn has stopped reading, or discards
 
 
+def write_reply(transport: asyncio.Transport, status: int, body: bytes, more: bytes = b"") -> None:
+    """Write a JSON reply where no route can. `more` holds headers, each with its end of line."""
+    phrase = HTTPStatus(status).phrase.encode()
+    head = b"HTTP/1.1 %d %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n%b\r\n"
+    transport.write(head % (status, phrase, len(body), more) + body)
+
+
 class _Wait(NamedTuple):
     until: float
     held_bytes: int
     limit: str | None  # None if no request has begun, which is nobody's loss
 
 
-class Door:
-    """All of a server's connections. Whoever has been served is the last to be turned away."""
+class ConnectionLimiter:
+    """Tracks all connections. Those that have not sent a whole request yet are refused first."""
 
     def __init__(self, most: int, refusals: Counter[str], clock: Callable[[], float]) -> None:
         self.refusals = refusals
         self._most = most
         self._clock = clock
-        self._open: set[Connection] = set()
-        self._writers: set[Connection] = set()
-        self._strangers: dict[Connection, None] = {}  # oldest first
-        self._waits: dict[Connection, _Wait] = {}
+        self._open: set[LimitedConnection] = set()
+        self._writers: set[LimitedConnection] = set()
+        self._unserved: dict[LimitedConnection, None] = {}  # oldest first
+        self._waits: dict[LimitedConnection, _Wait] = {}
         self._held_bytes = 0
         self._sweep: asyncio.TimerHandle | None = None
 
-    def protocol(self, receiver: Receiver) -> type[asyncio.Protocol]:
-        return type("Connection", (Connection,), {"door": self, "receiver": receiver})
+    def protocol_class(self) -> type[asyncio.Protocol]:
+        """Return the class that uvicorn is to make its connections of."""
+        return type("LimitedConnection", (LimitedConnection,), {"limiter": self})
 
-    def enter(self, connection: "Connection") -> None:
+    def enter(self, connection: "LimitedConnection") -> None:
         self._open.add(connection)
-        self._strangers[connection] = None
+        self._unserved[connection] = None
         self.wait_for(connection, REQUEST_SECONDS, 0, None)
         if len(self._open) > self._most + SPARE_CONNECTIONS:
-            self._turn_away(next(iter(self._strangers)))
+            self._refuse_as_full(next(iter(self._unserved)))
 
-    def let_write(self, connection: "Connection") -> None:
-        """Writers never fill the spare connections, so that Prometheus and probes get in."""
+    def admit_writer(self, connection: "LimitedConnection") -> None:
+        """Count a connection as a writer, or refuse it.
+
+        The spare connections stay free for readers.
+        """
         if len(self._writers) < self._most:
             self._writers.add(connection)
         elif connection not in self._writers:
-            self._turn_away(connection)
+            self._refuse_as_full(connection)
 
-    def _turn_away(self, connection: "Connection") -> None:
+    def _refuse_as_full(self, connection: "LimitedConnection") -> None:
         detail = f"this daemon is at its limit of {self._most} connections"
         connection.refuse(429, "connections", f"{detail}: raise --max-connections and `ulimit -n`")
 
     def wait_for(
-        self, connection: "Connection", seconds: float, held_bytes: int, limit: str | None
+        self, connection: "LimitedConnection", seconds: float, held_bytes: int, limit: str | None
     ) -> None:
-        """A wait that has begun keeps its deadline."""
+        """Give a connection a deadline. A wait that has begun keeps its first deadline."""
         earlier = self._waits.get(connection) or _Wait(self._clock() + seconds, 0, limit)
         self._waits[connection] = _Wait(earlier.until, held_bytes, limit)
         self._held_bytes += held_bytes - earlier.held_bytes
@@ -77,7 +94,10 @@ class Door:
             self._sweep = asyncio.get_running_loop().call_later(1, self._refuse_the_late)
 
     def _free_memory(self) -> None:
-        """The largest is left out of the count: one scrape may be more than the limit."""
+        """Refuse the oldest waits.
+
+        The largest is not counted, since one scrape may exceed the limit.
+        """
         largest, its_wait = max(self._waits.items(), key=lambda each: each[1].held_bytes)
         if self._held_bytes - its_wait.held_bytes <= MAX_BUFFERED_BYTES:
             return
@@ -88,12 +108,12 @@ class Door:
             if wait.held_bytes and oldest is not largest:
                 oldest.refuse(429, "buffers", detail)
 
-    def end_wait(self, connection: "Connection") -> None:
-        self._strangers.pop(connection, None)
+    def end_wait(self, connection: "LimitedConnection") -> None:
+        self._unserved.pop(connection, None)
         if wait := self._waits.pop(connection, None):
             self._held_bytes -= wait.held_bytes
 
-    def leave(self, connection: "Connection") -> None:
+    def leave(self, connection: "LimitedConnection") -> None:
         self.end_wait(connection)
         self._open.discard(connection)
         self._writers.discard(connection)
@@ -106,23 +126,24 @@ class Door:
         self._sweep = loop.call_later(1, self._refuse_the_late) if self._waits else None
 
 
-class Connection(Shortcut):
-    door: Door
+class LimitedConnection(HttpToolsProtocol):
+    """One HTTP connection, which tells its limiter what it holds and waits for."""
+
+    limiter: ConnectionLimiter
     _request_bytes = _body_bytes = 0  # of the request that is arriving
-    _is_in_request = _is_in_reply = _is_answered = _is_turned_away = False
+    _is_in_request = _is_in_reply = _is_closed = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         with contextlib.suppress(AttributeError):  # asyncio would map 256 KiB for every read
             transport.max_size = _READ_BYTES  # type: ignore[attr-defined]
-        self.door.enter(self)
+        self.limiter.enter(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.door.leave(self)
+        self.limiter.leave(self)
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        self._is_answered = False
         for start in range(0, len(data), _SLICE_BYTES):
             piece = data[start : start + _SLICE_BYTES]
             super().data_received(piece)
@@ -133,10 +154,10 @@ class Connection(Shortcut):
             return
         if self._is_in_request:
             held = min(self._request_bytes, _MOST_HELD_BYTES)
-            self.door.wait_for(self, REQUEST_SECONDS, held, "slow_sender")
-        elif not self._is_answered and (not self.cycle or self.cycle.response_complete):
+            self.limiter.wait_for(self, REQUEST_SECONDS, held, "slow_sender")
+        elif not self.cycle or self.cycle.response_complete:
             # Blank lines stop uvicorn's idle timer, and begin no request.
-            self.door.wait_for(self, REQUEST_SECONDS, 0, None)
+            self.limiter.wait_for(self, REQUEST_SECONDS, 0, None)
 
     def _is_refused(self) -> bool:
         # Headers may also follow a chunked body.
@@ -159,18 +180,21 @@ class Connection(Shortcut):
         if len(self.headers) > MAX_HEADERS:
             self._refuse_headers()
         elif self.parser.get_method() == b"POST":
-            self.door.let_write(self)
-        super().on_headers_complete()
+            self.limiter.admit_writer(self)
+        if not self._is_closed:
+            super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
         self._body_bytes += len(body)
-        super().on_body(body)
+        if not self._is_closed:
+            super().on_body(body)
 
     def on_message_complete(self) -> None:
         self._is_in_request = False
-        self._is_answered = self._taken is not None
+        if self._is_closed:
+            return
         if not self._is_in_reply:
-            self.door.end_wait(self)
+            self.limiter.end_wait(self)
         super().on_message_complete()
 
     def on_response_complete(self) -> None:
@@ -184,23 +208,26 @@ class Connection(Shortcut):
         super().pause_writing()
         self._is_in_reply = True
         held = self.transport.get_write_buffer_size()
-        self.door.wait_for(self, REPLY_SECONDS, held, "slow_reader")
+        self.limiter.wait_for(self, REPLY_SECONDS, held, "slow_reader")
 
     def resume_writing(self) -> None:
         super().resume_writing()
         self._is_in_reply = False
-        self.door.end_wait(self)
+        self.limiter.end_wait(self)
         if self._is_in_request:
-            self.door.wait_for(self, REQUEST_SECONDS, 0, "slow_sender")
+            self.limiter.wait_for(self, REQUEST_SECONDS, 0, "slow_sender")
 
     def refuse(self, status: int, limit: str | None, detail: str) -> None:
-        self.door.leave(self)
-        if self._is_turned_away:
+        self.limiter.leave(self)
+        if self._is_closed:
             return
-        self._is_turned_away = True
+        self._is_closed = True
         if limit is not None:
-            self.door.refusals[limit] += 1
+            self.limiter.refusals[limit] += 1
         if limit is not None and not self._is_in_reply and not self.transport.is_closing():
             body = as_json(Problem(detail=detail, limit=limit))
             write_reply(self.transport, status, body, b"connection: close\r\n")
         self.transport.abort()
+
+
+forward(__name__)

@@ -1,4 +1,4 @@
-"""The daemon put together, on threads of its own. Signals are left to the caller."""
+"""Puts the daemon together, on threads of its own. The caller handles signals."""
 
 import asyncio
 import contextlib
@@ -15,12 +15,11 @@ from perfd.accounting import Ledger
 from perfd.devices.nvml import Nvml
 from perfd.devices.peaks import PeaksFileError, load_peaks_file
 from perfd.devices.poller import Poller, ReadGpus, ReadXids
-from perfd.devices.rating import Rater
+from perfd.devices.rating import PeakResolver
 from perfd.protocol import read_boot_id
 from perfd.server.app import create_app
-from perfd.server.connections import Door
+from perfd.server.connections import ConnectionLimiter
 from perfd.server.settings import Address, Settings, SettingsError
-from perfd.server.turns import GatheringSelector
 
 _logger = logging.getLogger("perfd.server")
 
@@ -32,17 +31,16 @@ _SPARE_FILES = 128  # for NVML, and for turning connections away
 class _Server(uvicorn.Server):
     _wake: Callable[[], object] = tuple
 
-    def run(self, sockets: list[socket.socket] | None = None) -> None:
-        with contextlib.closing(asyncio.SelectorEventLoop(GatheringSelector())) as loop:
-            loop.run_until_complete(self.serve(sockets))
-
     def stop(self) -> None:
         self.should_exit = True
         with contextlib.suppress(RuntimeError):  # its loop has ended
             self._wake()
 
     async def main_loop(self) -> None:
-        """uvicorn's own wakes ten times a second, which is a fifth of a sidecar's CPU time."""
+        """Sleep until stopped.
+
+        uvicorn's own loop wakes ten times a second, which costs CPU time.
+        """
         stopped = asyncio.Event()
         self._wake = partial(asyncio.get_running_loop().call_soon_threadsafe, stopped.set)
         if not self.should_exit:
@@ -84,12 +82,15 @@ class Daemon:
             max_runs=settings.max_runs,
             max_ranks=settings.max_ranks,
         )
-        app = create_app(settings, ledger, Rater(file_peaks, read_boot_id()), self._poller, clock)
-        door = Door(_most_connections(settings), app.refusals, clock)
+        app = create_app(
+            settings, ledger, PeakResolver(file_peaks, read_boot_id()), self._poller, clock
+        )
+        limiter = ConnectionLimiter(_most_connections(settings), app.refusals, clock)
         self._server = _Server(
             uvicorn.Config(
                 app,
-                http=door.protocol(app.receiver),
+                http=limiter.protocol_class(),
+                loop="asyncio",
                 log_config=None,
                 log_level="error",
                 access_log=False,

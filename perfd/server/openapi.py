@@ -1,5 +1,6 @@
-"""The parts of the OpenAPI description that FastAPI cannot derive from the routes."""
+"""Adds the parts of the OpenAPI description that FastAPI cannot derive from the routes."""
 
+import json
 from typing import Any
 
 from fastapi import FastAPI
@@ -79,6 +80,15 @@ def complete(app: FastAPI) -> None:
         components = document["components"]
         components["schemas"].update(schema.pop("$defs"), Snapshot=schema)
         components["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        _drop_unused_schemas(document)
         return document
 
     app.openapi = openapi  # type: ignore[method-assign]
+
+
+def _drop_unused_schemas(document: dict[str, Any]) -> None:
+    """Remove the internal types that pydantic lists even though no field refers to them."""
+    schemas = document["components"]["schemas"]
+    while unused := [name for name in schemas if f'/schemas/{name}"' not in json.dumps(document)]:
+        for name in unused:
+            del schemas[name]

@@ -8,14 +8,14 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from perfd.accounting import trend
-from perfd.accounting.ranks import worst_first
-from perfd.accounting.sources import whole_run
+from perfd.accounting._kinds import KINDS
+from perfd.accounting._summary.merge import merge_daemon_views
+from perfd.accounting._summary.ranks import worst_first
+from perfd.accounting._windows import recent_rates
 from perfd.accounting.views import STATES, RunView
 from perfd.server.replies import Runs
 
 _RUNS = TypeAdapter(Runs)
-_DOUBTS = ("duplicate_rank", "ambiguous_scope", "unknown_peak")
 _VIEW = TypeAdapter(RunView)
 
 
@@ -39,10 +39,10 @@ def overview(answers: Mapping[str, Runs]) -> dict[str, Any]:
         first = answers[next(iter(parts))]
         view, *others = parts.values()
         if others and sources:
-            view = whole_run([view, *others], sources, first.limits, first.time)
+            view = merge_daemon_views([view, *others], sources, first.limits, first.time)
         views.append(replace(view, ranks=worst_first(view.ranks)))
-        points = trend.joined(answers[url].history.get(name, ()) for url in parts)
-        if others and any(finding.kind in _DOUBTS for finding in view.findings):
+        points = recent_rates.joined(answers[url].history.get(name, ()) for url in parts)
+        if others and any(KINDS[finding.kind].withholds_mfu for finding in view.findings):
             points = []  # no daemon knew of that when it noted its rates
         history[name] = [{key: getattr(point, key) for key in point.__slots__} for point in points]
     views.sort(key=lambda view: (STATES.index(view.state), not view.findings, view.run))

@@ -1,98 +1,114 @@
-"""From a posted snapshot to its reply. A large run brings thousands a second."""
+"""Takes a posted snapshot into the ledger, and makes its reply."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
+from typing import Literal
 
+from perfd._compat import forward
 from perfd.accounting import InvalidSnapshotError, Ledger, LimitError
-from perfd.accounting.process import Rating
+from perfd.accounting._state.process import DevicePeakLike
 from perfd.accounting.views import RunView
 from perfd.devices.poller import Poller
-from perfd.devices.rating import Rater
+from perfd.devices.rating import PeakResolver
 from perfd.protocol import Snapshot
 from perfd.server import access
+from perfd.server._refresher import Refresher
+from perfd.server._scheduler import CooperativeScheduler
 from perfd.server.intake import RequestError, check_type, parse_snapshot
 from perfd.server.replies import Problem, Receipt, as_json
 from perfd.server.settings import Settings
-from perfd.server.turns import Turns
 
 SNAPSHOT_RESULTS = ("accepted", "stale", "invalid", "denied", "refused")
 
 Peer = tuple[str, int] | None
 Headers = Mapping[bytes, bytes]  # by their names in lower case
+Result = Literal["accepted", "stale"]
+
+_RESULT_BY_STATUS = {401: "denied", 403: "denied", 429: "refused"}  # any other is "invalid"
 
 
 class Receiver:
+    """Handles `POST /api/v1/snapshots`, and counts the results."""
+
     def __init__(
         self,
         settings: Settings,
         ledger: Ledger,
-        rater: Rater,
+        resolver: PeakResolver,
         poller: Poller,
         clock: Callable[[], float],
-        turns: Turns,
+        scheduler: CooperativeScheduler,
         refusals: Counter[str],
     ) -> None:
         self.results = dict.fromkeys(SNAPSHOT_RESULTS, 0)
         self._settings = settings
         self._ledger = ledger
-        self._rater = rater
+        self._resolver = resolver
         self._poller = poller
         self._clock = clock
-        self._turns = turns
+        self._refresher = Refresher(ledger, scheduler, clock)
         self._refusals = refusals
-        self._latest: tuple[RunView | None, str, bytes] = (None, "", b"")
+        self._last_receipt: tuple[RunView | None, str, bytes] = (None, "", b"")
 
     def refusal(self, peer: Peer, headers: Headers) -> access.Refusal | None:
+        """Return the reason why this sender may not write, if there is one."""
         token, origin = headers.get(b"authorization", b""), headers.get(b"origin")
         address = peer[0] if peer else "0.0.0.0"
         return access.refusal(
             self._settings, address, token.decode("latin-1"), is_a_page=origin is not None
         )
 
-    def receive(self, peer: Peer, headers: Headers, body: bytes) -> tuple[int, bytes]:
-        """The reply's status, and its JSON."""
-        if refused := self.refusal(peer, headers):
-            return self._refuse("denied", refused.status, Problem(detail=refused.detail))
+    async def handle(self, peer: Peer, headers: Headers, body: bytes) -> tuple[int, bytes]:
+        """Take one request, and return the reply's status and JSON."""
         try:
-            check_type(headers.get(b"content-type", b""))
-            snapshot = parse_snapshot(body)
-            now = self._clock()
-            rating = self._rate(snapshot, now)
-            result = self._ledger.ingest(snapshot, rating, now)
+            snapshot, result = self._ingest(peer, headers, body)
         except RequestError as error:
-            problem = Problem(detail=str(error), field=error.field, limit=error.limit)
-            return self._refuse("invalid", error.status, problem)
-        except InvalidSnapshotError as error:
-            return self._refuse("invalid", 422, Problem(detail=str(error), field=error.field))
-        except LimitError as error:
-            return self._refuse("refused", 429, Problem(detail=str(error), limit=error.limit))
-        self.results[result] += 1
+            return error.status, self._problem(error)
+        await self._refresher.after(snapshot)
+        return 200, self._receipt(snapshot.run, result)
 
-        is_routine = snapshot.status == "running" and snapshot.sequence > 1
-        reuse_seconds = 0.9 * min(snapshot.interval_seconds, 2) if is_routine else 0
-        view = self._ledger.recent_view(snapshot.run, now, reuse_seconds, self._turns.start)
-        if view is not self._latest[0] or result != self._latest[1]:
+    def _ingest(self, peer: Peer, headers: Headers, body: bytes) -> tuple[Snapshot, Result]:
+        if refused := self.refusal(peer, headers):
+            raise RequestError(refused.status, refused.detail)
+        check_type(headers.get(b"content-type", b""))
+        snapshot, now = parse_snapshot(body), self._clock()
+        try:
+            result = self._ledger.ingest(snapshot, self._device_peak(snapshot, now), now)
+        except InvalidSnapshotError as error:
+            raise RequestError(422, str(error), field=error.field) from None
+        except LimitError as error:
+            raise RequestError(429, str(error), limit=error.limit) from None
+        self.results[result] += 1
+        return snapshot, result
+
+    def _device_peak(self, snapshot: Snapshot, now: float) -> DevicePeakLike:
+        earlier = self._ledger.process(snapshot.client_id)
+        if (
+            earlier is not None
+            and not earlier.device_peak.gpu_indices
+            and self._resolver.is_elsewhere_and_alike(earlier.snapshot, snapshot)
+        ):
+            return earlier.device_peak
+        return self._resolver.resolve(snapshot, self._poller.inventory, now)
+
+    def _receipt(self, run: str, result: Result) -> bytes:
+        """Encode the run's latest figures. All ranks get the same bytes until the next refresh."""
+        view = self._ledger.latest(run).view
+        if view is not self._last_receipt[0] or result != self._last_receipt[1]:
             receipt = Receipt(
                 result=result,
                 figures=view,
                 stall_after_seconds=self._settings.stall_after,
                 start_limit_seconds=self._settings.start_limit,
             )
-            self._latest = (view, result, as_json(receipt))
-        return 200, self._latest[2]
+            self._last_receipt = (view, result, as_json(receipt))
+        return self._last_receipt[2]
 
-    def _rate(self, snapshot: Snapshot, now: float) -> Rating:
-        earlier = self._ledger.process(snapshot.client_id)
-        if (
-            earlier is not None
-            and not earlier.rating.gpu_indices
-            and self._rater.is_elsewhere_and_alike(earlier.snapshot, snapshot)
-        ):
-            return earlier.rating
-        return self._rater.rate(snapshot, self._poller.inventory, now)
+    def _problem(self, error: RequestError) -> bytes:
+        self.results[_RESULT_BY_STATUS.get(error.status, "invalid")] += 1
+        if error.limit is not None:
+            self._refusals[error.limit] += 1
+        return as_json(Problem(detail=str(error), field=error.field, limit=error.limit))
 
-    def _refuse(self, result: str, status: int, problem: Problem) -> tuple[int, bytes]:
-        self.results[result] += 1
-        if problem.limit is not None:
-            self._refusals[problem.limit] += 1
-        return status, as_json(problem)
+
+forward(__name__)

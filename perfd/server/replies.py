@@ -2,16 +2,19 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, WithJsonSchema
 
 from perfd.accounting import Limits
-from perfd.accounting.sources import Source
-from perfd.accounting.trend import Point
+from perfd.accounting._summary.merge import ProcessExport
+from perfd.accounting._windows.recent_rates import Point
 from perfd.accounting.views import Figures, RunView
 from perfd.devices.views import GpuView
 from perfd.protocol import described
+
+# Keeps internal types out of /openapi.json.
+_OPAQUE = WithJsonSchema({"type": "object", "additionalProperties": {"type": "array", "items": {}}})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +34,9 @@ class Runs:
     nvml_problem: str | None = described("Why there are no GPU readings.")
     limits: Limits = described("The daemon's settings, in seconds.")
     history: dict[str, list[Point]] = described("By run, if asked for: the last ten minutes.")
-    sources: dict[str, list[Source]] = described("By run, if asked for. Its form is not stable.")
+    sources: Annotated[dict[str, list[ProcessExport]], _OPAQUE] = described(
+        "By run, if asked for. Its form is not stable."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

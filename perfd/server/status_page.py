@@ -1,9 +1,11 @@
-"""The page at `/`: three files from the package."""
+"""Serves the page at `/`, which is three files from the package."""
 
 from collections.abc import Awaitable, Callable
 from importlib import resources
 
 from fastapi import FastAPI, Response
+
+from perfd.accounting.views import STATES
 
 _FILES = {
     "/": ("index.html", "text/html"),
@@ -20,6 +22,7 @@ _HEADERS = {
 
 def _route(name: str, media_type: str) -> Callable[[], Awaitable[Response]]:
     content = (resources.files("perfd.server") / "page" / name).read_bytes()
+    content = content.replace(b"@{states}", " ".join(STATES).encode())
 
     async def get_file() -> Response:
         return Response(content, headers=_HEADERS, media_type=media_type)

@@ -5,6 +5,7 @@ import random
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from perfd._compat import forward
 from perfd.devices.nvml import THROTTLE_REASONS
 from perfd.devices.readings import SIMULATED_DRIVER, Gpu, Xid
 
@@ -18,7 +19,7 @@ _COOLING_SECONDS = 20.0
 _NVLINK_BYTES_PER_SECOND, _PCIE_BYTES_PER_SECOND = 1e11, 2e9  # at the peak
 
 
-class Model(NamedTuple):
+class GpuModel(NamedTuple):
     name: str
     peak_flops_per_second: float
     power_limit_watts: float
@@ -26,8 +27,8 @@ class Model(NamedTuple):
     has_gpm: bool = False
 
 
-H100 = Model("NVIDIA H100 80GB HBM3", 989.4e12, 700, 1.98e9, has_gpm=True)
-A100 = Model("NVIDIA A100-SXM4-80GB", 312e12, 400, 1.41e9)
+H100 = GpuModel("NVIDIA H100 80GB HBM3", 989.4e12, 700, 1.98e9, has_gpm=True)
+A100 = GpuModel("NVIDIA A100-SXM4-80GB", 312e12, 400, 1.41e9)
 
 
 class Load(NamedTuple):
@@ -123,7 +124,7 @@ class Card:
 
 
 class Node:
-    def __init__(self, name: str, number: int, model: Model, gpus: int = GPUS_PER_NODE) -> None:
+    def __init__(self, name: str, number: int, model: GpuModel, gpus: int = GPUS_PER_NODE) -> None:
         self.name = f"simulated-{name}"
         self.model = model
         self.is_up = True
@@ -144,3 +145,6 @@ class Node:
 
     def read_xids(self) -> tuple[Xid, ...]:
         return tuple(self.xids.values())
+
+
+forward(__name__)

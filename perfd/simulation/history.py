@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from perfd.accounting import Ledger
 from perfd.client._transport import encode
 from perfd.devices.poller import Poller
-from perfd.devices.rating import Rater
+from perfd.devices.rating import PeakResolver
 from perfd.metrics.catalog import Scrape
 from perfd.metrics.exposition import render
 from perfd.protocol import Snapshot
@@ -27,15 +27,15 @@ class _Daemon:
         self._node = node
         self._clock = cluster.timeline.clock
         self._ledger = Ledger(settings.limits, self._clock(), unix_offset=began_at)
-        self._rater = Rater({}, boot_id="")
+        self._resolver = PeakResolver({}, boot_id="")
         self._poller = Poller(node.read_gpus, settings.poll_interval, self._clock, node.read_xids)
         self._results = dict.fromkeys(SNAPSHOT_RESULTS, 0)
 
     def take(self, sent: Snapshot) -> None:
         self._poll()
         snapshot = parse_snapshot(encode(sent))
-        rating = self._rater.rate(snapshot, self._poller.inventory)
-        self._results[self._ledger.ingest(snapshot, rating, self._clock())] += 1
+        device_peak = self._resolver.resolve(snapshot, self._poller.inventory)
+        self._results[self._ledger.ingest(snapshot, device_peak, self._clock())] += 1
 
     def _poll(self) -> None:
         if not self._node.nvml_is_stuck:
@@ -48,6 +48,7 @@ class _Daemon:
             self._poller.status(),
             self._results,
             dict.fromkeys(LIMITS, 0),
+            self._ledger.detector_errors,
         )
         return (line for line in render(scrape).decode().splitlines() if line[0] != "#")
 

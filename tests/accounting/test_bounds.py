@@ -5,8 +5,9 @@ import pickle
 import pytest
 from pytest import approx
 
-from perfd.accounting import LimitError, figures
-from perfd.accounting.spans import Span, Window
+from perfd.accounting import LimitError
+from perfd.accounting._summary import run as figures
+from perfd.accounting._windows.window import Window, WorkInterval
 
 
 def test_a_run_that_restarts_on_a_full_daemon_takes_its_dead_ranks_places(sim):
@@ -48,7 +49,7 @@ def test_a_loop_of_crashes_takes_no_more_memory_and_keeps_its_totals(sim, loads)
 def test_a_window_that_is_extended_very_often_stays_small_and_spans_its_time():
     window = Window(30)
     for n in range(100_000):
-        window.extend(Span(), Span(seconds=n / 1000, tokens=n))
+        window.extend(WorkInterval(), WorkInterval(seconds=n / 1000, tokens=n))
     assert 30 <= window.span.seconds < 31
     assert window.span.tokens == approx(1000 * window.span.seconds)
     assert len(pickle.dumps(window)) < 20_000

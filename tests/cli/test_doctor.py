@@ -1,5 +1,6 @@
 import pytest
 
+from perfd.cli import _checks
 from tests.support.processes import H100, PERFD, run
 from tests.support.snapshots import post, snapshot
 from tests.support.stubs import Stub
@@ -100,3 +101,18 @@ def test_it_says_why_a_live_run_has_no_sound_mfu(daemon, request, fault, words):
 def test_a_launchers_variables_that_would_be_ignored_are_named(daemon):
     status, said = doctor(daemon.url, RANK=5, WORLD_SIZE=2, PERFD_RUN="none")
     assert (status, "RANK=5 and WORLD_SIZE=2 are ignored" in said) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("code", "verdict", "fix"),
+    [
+        ("too_early", "note", ""),
+        ("no_flops", "FAIL", "Pass report()"),
+        (None, "FAIL", "Look again"),
+    ],
+)
+def test_it_goes_by_a_reasons_code_and_not_by_its_words(code, verdict, fix):
+    run = {"run": "job", "state": "running", "findings": [], "mfu_ratio": None}
+    codes = {"absent_codes": {"mfu_ratio": code}} if code else {}  # an older daemon has none
+    check = _checks._run({**run, "absent": {"mfu_ratio": "Some other words."}, **codes})
+    assert (check.verdict, check.fix.startswith(fix)) == (verdict, True)

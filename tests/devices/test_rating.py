@@ -6,7 +6,7 @@ import pytest
 from pytest import approx
 
 from perfd.devices.peaks import Peaks
-from perfd.devices.rating import Rater
+from perfd.devices.rating import PeakResolver
 from perfd.devices.readings import Gpu, Slice
 from perfd.protocol import Snapshot
 from tests.support.processes import H100, FakeDriver
@@ -20,7 +20,7 @@ FILE = {"h100 80gb hbm3": Peaks({"bf16": 800}), "future x1": Peaks({"fp16": 50})
 def rate(gpus=(), file=None, **fields):
     fields = {"boot_id": "here", "seconds_since_report": 0, **fields}
     snapshot = Snapshot(run="job", client_id="a", sequence=0, age_seconds=1, **fields)
-    return Rater(file or {}, "here").rate(snapshot, gpus)
+    return PeakResolver(file or {}, "here").resolve(snapshot, gpus)
 
 
 @pytest.mark.parametrize(

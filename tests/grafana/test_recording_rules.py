@@ -1,7 +1,11 @@
 """The recording rules, against arithmetic."""
 
+from dataclasses import replace
+
+from perfd.accounting._kinds import KINDS
 from tests.support.processes import require, run
 from tests.support.rule_cases import RULES, Fleet
+from tools.rules import render
 
 MFU, TOKENS, COVERAGE = (
     "run:perfd_mfu:ratio",
@@ -99,3 +103,12 @@ def test_two_jobs_under_one_name_have_no_rates(tmp_path):
         fleet.wait(0.5, first)
         fleet.records(MFU, 0.4)
         fleet.records(COVERAGE, 1)
+
+
+def test_the_committed_rules_are_current():
+    assert RULES.read_text() == render(), "run `make dashboards`"
+
+
+def test_the_rules_take_their_thresholds_from_the_daemons_table(monkeypatch):
+    monkeypatch.setitem(KINDS, "slow_device", replace(KINDS["slow_device"], threshold=1.37))
+    assert (") >= 1.37" in render(), ") >= 1.15" in render()) == (True, False)

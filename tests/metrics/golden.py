@@ -61,7 +61,8 @@ def golden_scrape():
         nvml_up=True, poll_age_seconds=0.5, driver="580.00.00", gpus=sim.gpus, xids=(xid,)
     )
     snapshots = {"accepted": 21, "stale": 0, "invalid": 0, "denied": 0}
-    return render(Scrape(sim.ledger.views(sim.now), node, snapshots, {"runs": 0})).decode()
+    views = sim.ledger.views(sim.now)
+    return render(Scrape(views, node, snapshots, {"runs": 0}, sim.ledger.detector_errors)).decode()
 
 
 if __name__ == "__main__":

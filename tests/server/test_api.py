@@ -1,5 +1,6 @@
 import copy
 import json
+import re
 
 import jsonschema
 import pytest
@@ -180,3 +181,11 @@ def test_no_value_in_any_field_breaks_the_daemon(serve):
     post()
     assert all(abs(sample.value) < float("inf") for sample in daemon.scrape().samples)
     assert json.dumps(daemon.runs(), allow_nan=False)
+
+
+def test_the_description_has_no_internal_type_and_no_broken_reference(daemon):
+    document = daemon.get("/openapi.json")
+    schemas = document["components"]["schemas"]
+    assert set(re.findall(r'"#/components/schemas/([^"]+)"', json.dumps(document))) == set(schemas)
+    assert not {"ProcessExport", "DevicePeakExport", "WorkInterval", "StepSummary"} & set(schemas)
+    assert "slow_device" in schemas["Finding"]["properties"]["kind"]["enum"]

@@ -208,7 +208,7 @@ def test_without_rank_metrics_the_run_is_whole_and_the_api_keeps_its_ranks(serve
     assert len(daemon.runs()["job"]["ranks"]) == 1
 
 
-def test_a_large_runs_scrape_has_the_counters_and_ranks_of_now(serve):
+def test_a_large_runs_scrape_is_current(serve):
     daemon, counted = serve(), []
     for steps in (1, 2):
         for rank in range(600):
@@ -217,5 +217,5 @@ def test_a_large_runs_scrape_has_the_counters_and_ranks_of_now(serve):
         assert {sample.value for sample in series.find("rank_step")} == {steps + 1}
         counted.append(series("local_tokens_total"))
     assert counted[1] - counted[0] == 600 * 4096
-    series = daemon.scrape_when(lambda series: series("run_trained_tokens") == 600 * 3 * 4096)
+    assert series("run_trained_tokens") == 600 * 3 * 4096
     assert (series("run_coverage_ratio"), series("run_mfu_ratio")) == pytest.approx((1, 0.4))

@@ -8,10 +8,12 @@ from pydantic import TypeAdapter
 from pytest import approx
 
 from perfd.accounting import Ledger
+from perfd.accounting._incremental import run_to_end
 from perfd.server.intake import parse_snapshot
 from perfd.server.overview import overview, parse
 from perfd.server.replies import Runs
 from tests.support.simulation import UNIX_OFFSET, Simulation
+from tests.support.snapshots import flat
 
 RUNS = TypeAdapter(Runs)
 
@@ -26,8 +28,8 @@ class Cluster(Simulation):
     def deliver(self, wire):
         snapshot = parse_snapshot(wire)
         ledger = self.nodes[snapshot.host]
-        ledger.ingest(snapshot, self.rater.rate(snapshot, (), self.now), self.now)
-        ledger.recent_view(snapshot.run, self.now)
+        ledger.ingest(snapshot, self.resolver.resolve(snapshot, (), self.now), self.now)
+        run_to_end(ledger.refresh(snapshot.run, self.now))
         return super().deliver(wire)
 
     def answer(self, ledger):
@@ -55,13 +57,6 @@ class Cluster(Simulation):
 @pytest.fixture
 def cluster():
     return Cluster()
-
-
-def flat(value, path=""):
-    if isinstance(value, dict | list):
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        return {k: v for key, item in items for k, v in flat(item, f"{path}/{key}").items()}
-    return {path: value}
 
 
 def test_a_wholly_slow_node_is_named_though_it_looks_even_to_its_own_daemon(cluster):

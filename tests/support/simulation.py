@@ -12,7 +12,7 @@ from perfd.client._options import Options
 from perfd.client._recording.checkpoint import parse_state
 from perfd.client._recording.recorder import Recorder
 from perfd.client._transport import encode
-from perfd.devices.rating import Rater
+from perfd.devices.rating import PeakResolver
 from perfd.devices.readings import NodeStatus
 from perfd.metrics.catalog import Scrape
 from perfd.metrics.exposition import render
@@ -76,7 +76,7 @@ class Simulation:
         self.unix_offset = UNIX_OFFSET  # of the trainers' clocks
         self.ranks = []
         self.limits = Limits(**limits)
-        self.rater = Rater({}, "boot")
+        self.resolver = PeakResolver({}, "boot")
         self.gpus = ()
         self.restart_daemon()
 
@@ -100,7 +100,7 @@ class Simulation:
     def deliver(self, wire):
         snapshot = parse_snapshot(wire)
         return self.ledger.ingest(
-            snapshot, self.rater.rate(snapshot, self.gpus, self.now), self.now
+            snapshot, self.resolver.resolve(snapshot, self.gpus, self.now), self.now
         )
 
     def wait(self, seconds):
@@ -166,7 +166,8 @@ class Simulation:
         return view
 
     def scrape(self, node=None):
-        scrape = Scrape(self.ledger.views(self.now), node or NodeStatus(), {})
+        views = self.ledger.views(self.now)
+        scrape = Scrape(views, node or NodeStatus(), {}, {}, self.ledger.detector_errors)
         return Series(render(scrape).decode())
 
 

@@ -54,3 +54,10 @@ def post(address, body):
     headers = {"Content-Type": "application/json"}
     status, text, _ = request(address, "/api/v1/snapshots", json.dumps(body), headers)
     assert status == 200, text
+
+
+def flat(value, path=""):
+    if isinstance(value, dict | list):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return {k: v for key, item in items for k, v in flat(item, f"{path}/{key}").items()}
+    return {path: value}

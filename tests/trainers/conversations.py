@@ -17,6 +17,6 @@ TOKENS = sum(len(role) + len(text) + 4 for each in CONVERSATIONS for role, text 
 
 
 def write(path):
-    turns = [[{"role": k, "content": v} for k, v in each.items()] for each in CONVERSATIONS]
-    path.write_text("".join(json.dumps({"messages": each}) + "\n" for each in turns))
+    scheduler = [[{"role": k, "content": v} for k, v in each.items()] for each in CONVERSATIONS]
+    path.write_text("".join(json.dumps({"messages": each}) + "\n" for each in scheduler))
     return path

@@ -11,7 +11,9 @@ from grafana_foundation_sdk.models import common as c
 from grafana_foundation_sdk.models import dashboard as d
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
-from tools.dashboards.promql import inline
+from perfd.accounting._kinds import KINDS
+from tools.dashboards.promql import GONE_CODE, VANISHED_CODE, inline
+from tools.rules import STATE_CODES
 
 DATASOURCE = c.DataSourceRef(type_val="prometheus", uid="${datasource}")
 UNKNOWN = "\N{EN DASH}"
@@ -23,17 +25,19 @@ Colours = Sequence[tuple[float | None, str]]  # from each threshold upwards
 PLAIN: Colours = ((None, "text"),)
 RED_IF_ANY: Colours = ((None, "green"), (1, "red"))
 MFU_COLOURS: Colours = ((None, "text"), (1.000001, "red"))
+_STATE_COLOURS = {
+    "failed": "red",
+    "silent": "purple",
+    "paused": "blue",
+    "stalled": "orange",
+    "starting": "super-light-blue",
+    "running": "green",
+}
+_GREY = "#8e8e9a"
 STATES: Words = {
-    1: ("failed", "red"),
-    2: ("silent", "purple"),
-    3: ("paused", "blue"),
-    4: ("stalled", "orange"),
-    5: ("starting", "super-light-blue"),
-    6: ("running", "green"),
-    7: ("exited", "#8e8e9a"),
-    8: ("finished", "#8e8e9a"),
-    9: ("gone", "#8e8e9a"),
-    0: ("vanished", "purple"),
+    **{code: (state, _STATE_COLOURS.get(state, _GREY)) for state, code in STATE_CODES.items()},
+    GONE_CODE: ("gone", _GREY),
+    VANISHED_CODE: ("vanished", "purple"),
 }
 GONE = "Once forgotten by its daemons, a run is gone if it ended well, failed, or else vanished."
 # On a time axis: a query's cost is their number times that of its series. Over three hours these
@@ -41,17 +45,7 @@ GONE = "Once forgotten by its daemons, a run is gone if it ended well, failed, o
 _POINTS, FEW_POINTS = 200, 100
 FINDINGS: Words = {
     "none": ("none", "green"),
-    "unknown_peak": ("peak is unknown", "orange"),
-    "implausible_mfu": ("MFU is above 100%", "orange"),
-    "ambiguous_scope": ("scope is ambiguous", "orange"),
-    "duplicate_rank": ("two jobs share the name", "orange"),
-    "hung_rank": ("a rank hangs", "red"),
-    "slow_device": ("a device is slow", "orange"),
-    "slow_input": ("waits for data", "orange"),
-    "imbalance": ("work is uneven", "orange"),
-    "throttled": ("a GPU is throttled", "orange"),
-    "slowdown": ("slower than before", "orange"),
-    "stage_slowdown": ("preparation slows", "orange"),
+    **{kind.name: (kind.title, "red" if kind.is_severe else "orange") for kind in KINDS.values()},
 }
 
 _Builder = TypeVar("_Builder", bound=Any)

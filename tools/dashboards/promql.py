@@ -1,14 +1,17 @@
 """The rules' expressions written out in full, so that the dashboards work without the rules."""
 
 import re
-from pathlib import Path
 
 import yaml
 
-_RULES_FILE = Path(__file__).parents[2] / "grafana/rules/perfd.yaml"
+from tools.rules import STATE_CODES, render
+
+# For a run that its daemons have removed: one that ended well, and one that did not say.
+GONE_CODE, VANISHED_CODE = len(STATE_CODES) + 1, 0
+
 _RULES: dict[str, str] = {
     rule.get("record") or rule["alert"]: rule["expr"]
-    for group in yaml.safe_load(_RULES_FILE.read_text())["groups"]
+    for group in yaml.safe_load(render())["groups"]
     for rule in group["rules"]
 }
 _RECORDED = re.compile(r"\b\w+:perfd_\w+:\w+")
@@ -53,7 +56,8 @@ def counter_mfu(window: str) -> str:
 MFU_OVER_TIME = f"({counter_mfu('$__rate_interval')} or run:perfd_mfu:ratio)"
 
 ANY_SIMULATED = "max(max_over_time(perfd_run_simulated[$__range]))"
-STOPPED = "<= 4 != 3"  # of a state's code: vanished, failed, silent or stalled
+# Of a state's code: vanished, failed, silent or stalled.
+STOPPED = f"<= {STATE_CODES['stalled']} != {STATE_CODES['paused']}"
 
 _START = "last_over_time(perfd_run_start_time_seconds[$__range])"
 # Daemons, among those in the range.
@@ -75,8 +79,9 @@ def state_or_fate(window: str) -> str:
     return f"""(
         run:perfd_state:code
         or group by (run) ({failed} == 1 and ignoring (state) {of_the_last_attempt})
-        or 9 * group by (run) ({ended_well} == 1 and ignoring (state) {of_the_last_attempt})
-        or 0 * group by (run) ({start}))"""
+        or {GONE_CODE} * group by (run) (
+            {ended_well} == 1 and ignoring (state) {of_the_last_attempt})
+        or {VANISHED_CODE} * group by (run) ({start}))"""
 
 
 def _in_this_step(state: str) -> str:
@@ -85,10 +90,10 @@ def _in_this_step(state: str) -> str:
 
 # Raised by 10, the state of the moment is the least only where there was no trouble. The codes
 # are those of instance_run:perfd_state:code, less the two that the step has shown already.
-_LESSER_STATES = ("paused", "stalled", "starting", "running", "exited", "finished")
 _STATE_NOW = " or ".join(
     f'{10 + code} * (perfd_run_state{{state="{state}"}} == 1)'
-    for code, state in enumerate(_LESSER_STATES, 3)
+    for state, code in STATE_CODES.items()
+    if state not in ("failed", "silent")
 )
 
 # Trouble fills the whole step of the time axis that it fell in. A save or a start does not. While
@@ -97,8 +102,8 @@ STATE_OVER_TIME = f"""(
     min by (run) (
         (
             ({_in_this_step("failed")} == 1)
-            or 2 * ({_in_this_step("silent")} == 1)
-            or 4 * ({_in_this_step("stalled")} == 1) unless on (run) (
+            or {STATE_CODES["silent"]} * ({_in_this_step("silent")} == 1)
+            or {STATE_CODES["stalled"]} * ({_in_this_step("stalled")} == 1) unless on (run) (
                 max by (run) ({_in_this_step("paused")}) == 1
                 and min by (run) ({_in_this_step("stalled")}) == 0)
             or min without (state) ({_STATE_NOW})

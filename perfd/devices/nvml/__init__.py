@@ -18,7 +18,11 @@ _LATE_AFTER_POLLS = 1.5  # so that it is down at the next poll, and within three
 
 
 class NvmlError(Exception):
-    """NVML as a whole does not answer."""
+    """NVML as a whole does not answer. `code` is NVML's name for the error."""
+
+    def __init__(self, *args: object, code: str | None = None) -> None:
+        super().__init__(*args)
+        self.code = code
 
 
 class Nvml:
@@ -47,7 +51,7 @@ class Nvml:
             self._shut_down()
             # Not str(error), which calls into the library for some codes.
             name = type(error).__name__.removeprefix("NVMLError_")
-            raise NvmlError(f"{name}, code {error.value}") from None
+            raise NvmlError(f"{name}, code {error.value}", code=name) from None
         if self._everything:
             self.xids.open()
         self._resize(count)

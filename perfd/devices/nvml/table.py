@@ -138,65 +138,185 @@ def _ecc_errors(poll: Poll) -> dict[str, Any]:
     return {kind: poll.get("TotalEccErrors", number, _VOLATILE) for number, kind in kinds}
 
 
-# fmt: off
 # What the daemon needs itself, for a run's energy. It reads these under --no-gpu-metrics too.
 ENERGY_ROWS = (
-    Row("power_watts", "Power draw.", _call("PowerUsage"), 1e-3),
-    Row("energy_joules_total", "Energy used since the driver was loaded.",
-        _call("TotalEnergyConsumption"), 1e-3),
+    Row("power_watts", "Power draw of the GPU, in watts.", _call("PowerUsage"), 1e-3),
+    Row(
+        "energy_joules_total",
+        "Energy used by the GPU since the driver was loaded, in joules.",
+        _call("TotalEnergyConsumption"),
+        1e-3,
+    ),
 )
 ROWS = (
-    Row("utilization_ratio", "Share of time with any kernel running, a waiting one too.",
-        _member("utilization", "gpu"), 1e-2),
-    Row("memory_activity_ratio", "Share of time in which memory was read or written.",
-        _member("utilization", "memory"), 1e-2),
-    Row("memory_used_bytes", "Memory in use.", _member("memory", "used")),
-    Row("memory_reserved_bytes", "Memory that the driver keeps. Before 510 it counts as used.",
-        _member("memory", "reserved")),
-    Row("memory_total_bytes", "Memory installed.", _member("memory", "total")),
+    Row(
+        "utilization_ratio",
+        "Share of time in which the GPU ran any kernel, even a waiting one.",
+        _member("utilization", "gpu"),
+        1e-2,
+    ),
+    Row(
+        "memory_activity_ratio",
+        "Share of time in which the GPU's memory was read or written.",
+        _member("utilization", "memory"),
+        1e-2,
+    ),
+    Row("memory_used_bytes", "Memory in use on the GPU, in bytes.", _member("memory", "used")),
+    Row(
+        "memory_reserved_bytes",
+        "GPU memory that the driver keeps, in bytes. Drivers before 510 count it as used.",
+        _member("memory", "reserved"),
+    ),
+    Row("memory_total_bytes", "Total memory of the GPU, in bytes.", _member("memory", "total")),
     *ENERGY_ROWS,
-    Row("power_limit_watts", "The power limit in force.", _call("EnforcedPowerLimit"), 1e-3),
-    Row("temperature_celsius", "Temperature of the die.", _call("TemperatureV|Temperature", 0)),
-    Row("temperature_margin_celsius", "Degrees left until the nearest slowdown.",
-        _call("MarginTemperature")),
-    Row("memory_temperature_celsius", "Temperature of the memory.",
-        lambda poll: poll.fields.get(_MEMORY_TEMPERATURE) or None),  # 0 without a sensor
-    Row("fan_speed_ratio", "The fan's intended speed. It may exceed 1.", _call("FanSpeed"), 1e-2),
-    Row("sm_clock_hertz", "Clock of the streaming multiprocessors.", _call("ClockInfo", _SM), 1e6),
-    Row("sm_clock_max_hertz", "The most that it can be.", _call("MaxClockInfo", _SM), 1e6),
-    Row("memory_clock_hertz", "Clock of the memory.", _call("ClockInfo", _MEMORY), 1e6),
-    Row("memory_clock_max_hertz", "The most that it can be.", _call("MaxClockInfo", _MEMORY), 1e6),
-    Row("throttled_seconds_total", "Time for which this reason has held the clocks down.",
-        Poll.throttled_nanoseconds, 1e-9, "reason"),
-    Row("ecc_errors_total", "Memory errors since the driver was loaded: corrected or uncorrected.",
-        _ecc_errors, label="kind"),
-    Row("remapped_rows", "Rows of memory replaced for good, after correctable errors or others.",
+    Row(
+        "power_limit_watts",
+        "Power limit in force on the GPU, in watts.",
+        _call("EnforcedPowerLimit"),
+        1e-3,
+    ),
+    Row(
+        "temperature_celsius",
+        "Temperature of the GPU's die, in degrees Celsius.",
+        _call("TemperatureV|Temperature", 0),
+    ),
+    Row(
+        "temperature_margin_celsius",
+        "Degrees Celsius left until the GPU slows itself down.",
+        _call("MarginTemperature"),
+    ),
+    Row(
+        "memory_temperature_celsius",
+        "Temperature of the GPU's memory, in degrees Celsius.",
+        lambda poll: poll.fields.get(_MEMORY_TEMPERATURE) or None,
+    ),  # 0 without a sensor
+    Row(
+        "fan_speed_ratio",
+        "Intended speed of the GPU's fan, as a share of its nominal maximum. It may exceed 1.",
+        _call("FanSpeed"),
+        1e-2,
+    ),
+    Row("sm_clock_hertz", "Current SM clock of the GPU, in hertz.", _call("ClockInfo", _SM), 1e6),
+    Row(
+        "sm_clock_max_hertz",
+        "Maximum SM clock of the GPU, in hertz.",
+        _call("MaxClockInfo", _SM),
+        1e6,
+    ),
+    Row(
+        "memory_clock_hertz",
+        "Current memory clock of the GPU, in hertz.",
+        _call("ClockInfo", _MEMORY),
+        1e6,
+    ),
+    Row(
+        "memory_clock_max_hertz",
+        "Maximum memory clock of the GPU, in hertz.",
+        _call("MaxClockInfo", _MEMORY),
+        1e6,
+    ),
+    Row(
+        "throttled_seconds_total",
+        "Seconds for which the GPU's clocks were held down for this reason.",
+        Poll.throttled_nanoseconds,
+        1e-9,
+        "reason",
+    ),
+    Row(
+        "ecc_errors_total",
+        "Corrected and uncorrected memory errors of the GPU since the driver was loaded.",
+        _ecc_errors,
+        label="kind",
+    ),
+    Row(
+        "remapped_rows",
+        "Rows of GPU memory that were replaced for good, by the kind of error that caused it.",
         lambda poll: {"correctable": poll.remapped[0], "uncorrectable": poll.remapped[1]},
-        label="cause"),
-    Row("remap_pending", "1 if replacing a row waits for a reset.", lambda poll: poll.remapped[2]),
-    Row("remap_failed", "1 if a row could not be replaced.", lambda poll: poll.remapped[3]),
-    Row("page_retirement_pending", "Before Ampere: 1 if retiring a page waits for a reset.",
-        _call("RetiredPagesPendingStatus")),
-    Row("pcie_replays_total", "PCIe packets that were sent again.", _call("PcieReplayCounter")),
-    Row("pcie_bytes_per_second", "PCIe traffic, tx from the GPU. Without GPM, a sample of 20 ms.",
-        Poll.pcie_bytes_per_second, label="direction"),
-    Row("nvlink_bytes_total", "NVLink traffic over all links.", Poll.nvlink_bytes,
-        label="direction"),
-    Row("engine_active_ratio", "GPM: share of time with any work.", _gpm(ENGINE), 1e-2),
-    Row("sm_active_ratio", "GPM: share of the SMs that were busy.", _gpm(SM_ACTIVE), 1e-2),
-    Row("sm_occupancy_ratio", "GPM: active warps, over the most there can be.",
-        _gpm(OCCUPANCY), 1e-2),
-    Row("tensor_active_ratio", "GPM: share of time in tensor operations.", _gpm(TENSOR), 1e-2),
-    Row("dram_active_ratio", "GPM: share of the memory's bandwidth in use.", _gpm(DRAM), 1e-2),
+        label="cause",
+    ),
+    Row(
+        "remap_pending",
+        "1 if the GPU needs a reset to replace a bad row of memory, else 0.",
+        lambda poll: poll.remapped[2],
+    ),
+    Row(
+        "remap_failed",
+        "1 if the GPU could not replace a bad row of memory, else 0.",
+        lambda poll: poll.remapped[3],
+    ),
+    Row(
+        "page_retirement_pending",
+        "1 if the GPU needs a reset to retire a bad page of memory, else 0. Only before Ampere.",
+        _call("RetiredPagesPendingStatus"),
+    ),
+    Row(
+        "pcie_replays_total",
+        "PCIe packets that the GPU had to send again.",
+        _call("PcieReplayCounter"),
+    ),
+    Row(
+        "pcie_bytes_per_second",
+        "PCIe traffic from (tx) and to (rx) the GPU, in bytes per second. Without NVML's GPM,"
+        " it is a 20 ms sample.",
+        Poll.pcie_bytes_per_second,
+        label="direction",
+    ),
+    Row(
+        "nvlink_bytes_total",
+        "Bytes that the GPU sent (tx) and received (rx) over all its NVLinks.",
+        Poll.nvlink_bytes,
+        label="direction",
+    ),
+    Row(
+        "engine_active_ratio",
+        "Share of time in which the GPU had any work. It needs NVML's GPM.",
+        _gpm(ENGINE),
+        1e-2,
+    ),
+    Row(
+        "sm_active_ratio",
+        "Share of the GPU's SMs that were busy. It needs NVML's GPM.",
+        _gpm(SM_ACTIVE),
+        1e-2,
+    ),
+    Row(
+        "sm_occupancy_ratio",
+        "Active warps on the GPU, as a share of the maximum. It needs NVML's GPM.",
+        _gpm(OCCUPANCY),
+        1e-2,
+    ),
+    Row(
+        "tensor_active_ratio",
+        "Share of time that the GPU spent in tensor operations. It needs NVML's GPM.",
+        _gpm(TENSOR),
+        1e-2,
+    ),
+    Row(
+        "dram_active_ratio",
+        "Share of the GPU's memory bandwidth in use. It needs NVML's GPM.",
+        _gpm(DRAM),
+        1e-2,
+    ),
 )
 SLICE_ROWS = (
-    Row("sms", "Its streaming multiprocessors.",
-        lambda poll: getattr(poll.get("Attributes"), "multiprocessorCount", None)),
-    *(row for row in ROWS if row.name in (
-        "memory_used_bytes", "memory_total_bytes",
-        "sm_active_ratio", "tensor_active_ratio", "dram_active_ratio")),
+    Row(
+        "sms",
+        "Number of streaming multiprocessors (SMs) in the GPU.",
+        lambda poll: getattr(poll.get("Attributes"), "multiprocessorCount", None),
+    ),
+    *(
+        row
+        for row in ROWS
+        if row.name
+        in (
+            "memory_used_bytes",
+            "memory_total_bytes",
+            "sm_active_ratio",
+            "tensor_active_ratio",
+            "dram_active_ratio",
+        )
+    ),
 )
-# fmt: on
 
 
 def readings_of(rows: tuple[Row, ...], poll: Poll) -> dict[str, float]:

@@ -6,7 +6,7 @@ const COPYING_MS = 7000; // for which a selection holds the page still
 const RANKS = 4;
 const [SPAN_SECONDS, STEP_SECONDS] = [600, 5];
 const UNKNOWN = "–";
-const STATES = ["failed", "silent", "paused", "stalled", "starting", "running", "exited", "finished"];
+const STATES = document.body.dataset.states.split(" "); // worst first
 
 // As the terminal does: what a browser would hide or act on is spelt out.
 const printable = (text) =>

@@ -1,0 +1,333 @@
+"""Keeps released import paths and names working. No other file knows the old names.
+
+A module that had such names ends with `forward(__name__)`. New code is named here only in strings,
+so this file imports nothing that the caller has not asked for.
+"""
+
+import functools
+import importlib.abc
+import importlib.machinery
+import inspect
+import pkgutil
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from types import ModuleType
+from typing import Any
+
+from perfd.protocol import TimeSpent
+
+_A = "perfd.accounting"
+_FINDINGS, _STATE = f"{_A}.findings", f"{_A}._state"
+_SUMMARY, _WINDOWS = f"{_A}._summary", f"{_A}._windows"
+
+_get = pkgutil.resolve_name  # takes "module:name.attribute"
+
+
+def _run_to_end(work: Any) -> Any:
+    return _get(f"{_A}._incremental:run_to_end")(work)
+
+
+# Plain equivalents of what was removed.
+
+
+def _detector(name: str) -> Callable[..., Any]:
+    def find(roster: Any, now: float = 0.0, mfu_ratio: float | None = None) -> Any:
+        facts = _get(f"{_FINDINGS}:RunFacts")(roster, now, mfu_ratio)
+        return _get(f"{_FINDINGS}._{name}:find")(facts)
+
+    return find
+
+
+def _causes(roster: Any, now: float) -> list[Any]:
+    kinds = [kind for kind in _get(f"{_A}._kinds:KINDS").values() if kind.is_cause]
+    findings = _get(_FINDINGS)
+    return list(findings.detect(kinds, findings.RunFacts(roster, now), findings.DetectorErrors()))
+
+
+def _implausible_mfu(mfu_ratio: float | None) -> Any:
+    return _detector("implausible_mfu")(None, mfu_ratio=mfu_ratio)
+
+
+def _stragglers(members: Any) -> Iterator[Any]:
+    roster = _get(f"{_STATE}.roster:Roster")([], list(members), list(members), "running", [])
+    return (_detector(name)(roster) for name in ("slow_device", "slow_input", "imbalance"))
+
+
+def _view_of(run: Any, now: float, unix_offset: float, tag: str | None = None) -> Any:
+    return _run_to_end(_get(f"{_SUMMARY}.run:build_run_view")(run, now, unix_offset, tag))
+
+
+def _with_new_counters(run: Any, view: Any, now: float, *, with_ranks: bool) -> Any:
+    build = _get(f"{_SUMMARY}.run:build_run_view")
+    fresh = yield from build(run, now, 0.0, with_ranks=with_ranks)
+    return replace(view, counters=fresh.counters, ranks=fresh.ranks)
+
+
+def _viewing(
+    ledger: Any, now: float, tag: str | None = None, *, with_ranks: bool = True, reuse: bool = False
+) -> Any:
+    return ledger.build_views(now, tag, with_ranks=with_ranks)
+
+
+def _recent_view(
+    ledger: Any, name: str, now: float, reuse_seconds: float = 0, start: object = None
+) -> Any:
+    latest = ledger.latest(name)
+    if latest.processes < 2 or now - latest.refreshed_at >= reuse_seconds:
+        _run_to_end(ledger.refresh(name, now))
+    return ledger.latest(name).view
+
+
+def _receive(receiver: Any, peer: Any, headers: Any, body: bytes) -> tuple[int, bytes]:
+    try:
+        snapshot, result = receiver._ingest(peer, headers, body)
+    except _get("perfd.server.intake:RequestError") as error:
+        return error.status, receiver._problem(error)
+    _recent_view(receiver._ledger, snapshot.run, receiver._clock())
+    return 200, receiver._receipt(snapshot.run, result)
+
+
+def _decays(stages: Any, snapshot: Any) -> Iterator[str]:
+    return map(_get(f"{_FINDINGS}._stage_slowdown:describe"), stages.drops(snapshot))
+
+
+def _families(scrape: Any) -> Iterator[bytes]:
+    first, *others = _get("perfd.metrics.exposition:render")(scrape).split(b"\n# HELP ")
+    for family in (first, *(b"# HELP " + each for each in others)):
+        yield family.removesuffix(b"\n") + b"\n"
+
+
+class _Times(TimeSpent):
+    """TimeSpent, with the ways of the named tuple that it replaced."""
+
+    def __init__(self, *values: float, **named: float) -> None:
+        super().__init__(**dict(zip(TimeSpent.__slots__, values, strict=False)), **named)
+
+    def __iter__(self) -> Iterator[float]:
+        return iter(self.values())
+
+    def __getitem__(self, index: int) -> float:
+        return self.values()[index]
+
+    _replace = replace
+
+    @classmethod
+    def of(cls, spent: TimeSpent) -> "_Times":
+        return cls(*spent.values())
+
+    @classmethod
+    def within(cls, span: Any) -> "_Times":
+        return cls.of(span.time_spent)
+
+    def with_pauses_of(self, marker: TimeSpent, lag_seconds: float, *, is_waiting: bool) -> Any:
+        move = _get(f"{_STATE}.peer_pauses:with_pauses_of")
+        return move(self, marker, lag_seconds, is_waiting=is_waiting)
+
+
+# Old modules that are gone, each with the module that took its place.
+_MOVED = {
+    f"{_A}.attempts": f"{_STATE}.attempts",
+    f"{_A}.checks": f"{_STATE}.validation",
+    f"{_A}.counting": f"{_STATE}.counters",
+    f"{_A}.energy": f"{_STATE}.energy",
+    f"{_A}.figures": f"{_SUMMARY}.run",
+    f"{_A}.goodput": f"{_SUMMARY}.goodput",
+    f"{_A}.hangs": f"{_FINDINGS}._hung_rank",
+    f"{_A}.history": f"{_STATE}.totals",
+    f"{_A}.pace": f"{_WINDOWS}.changepoint",
+    f"{_A}.process": f"{_STATE}.process",
+    f"{_A}.profile": f"{_WINDOWS}.step_stats",
+    f"{_A}.ranks": f"{_SUMMARY}.ranks",
+    f"{_A}.rates": f"{_SUMMARY}.rates",
+    f"{_A}.roster": f"{_STATE}.roster",
+    f"{_A}.run": f"{_STATE}.run",
+    f"{_A}.setbacks": f"{_STATE}.redone_steps",
+    f"{_A}.slices": f"{_A}._incremental",
+    f"{_A}.slowdown": f"{_STATE}.slowdown",
+    f"{_A}.sources": f"{_SUMMARY}.merge",
+    f"{_A}.spans": f"{_WINDOWS}.window",
+    f"{_A}.split": f"{_STATE}.peak_shares",
+    f"{_A}.stages": f"{_WINDOWS}.stages",
+    f"{_A}.stragglers": f"{_STATE}.data_waits",
+    f"{_A}.throttling": f"{_WINDOWS}.throttling",
+    f"{_A}.times": f"{_STATE}.peer_pauses",
+    f"{_A}.trend": f"{_WINDOWS}.recent_rates",
+    "perfd.server.shortcut": "perfd.server.connections",
+    "perfd.server.turns": "perfd.server._scheduler",
+}
+
+# Old names, by their old module. A target is a name in that module's successor, a
+# "module:name", or the value itself.
+_RENAMED: dict[str, dict[str, Any]] = {
+    f"{_A}.attempts": {"Member": "RankProcess"},
+    f"{_A}.counting": {"Meter": "CounterDeltas"},
+    f"{_A}.figures": {
+        "TOO_EARLY": f"{_SUMMARY}.reasons:TOO_EARLY.text",
+        "view_of": _view_of,
+        "viewing": "build_run_view",
+        "with_new_counters": _with_new_counters,
+    },
+    _FINDINGS: {
+        "ambiguous_scope": _detector("ambiguous_scope"),
+        "causes": _causes,
+        "duplicate_ranks": _detector("duplicate_rank"),
+        "implausible_mfu": _implausible_mfu,
+        "unknown_peak": _detector("unknown_peak"),
+    },
+    f"{_A}.goodput": {"NO_STATE": "NO_STATE.text", "UNTIMED": "UNTIMED.text"},
+    f"{_A}.hangs": {"hung_ranks": _detector("hung_rank")},
+    f"{_A}.pace": {"Fall": "RateDrop", "Pace": "SlowdownDetector"},
+    f"{_A}.process": {"Rating": "DevicePeakLike"},
+    f"{_A}.profile": {"Profile": "StepStats", "Summary": "StepSummary"},
+    f"{_A}.setbacks": {"Setbacks": "RedoneSteps"},
+    f"{_A}.slices": {"Sliced": "Incremental", "at_once": "run_to_end"},
+    f"{_A}.slowdown": {"LEAST_FALL": "SLOWDOWN.threshold", "RunPace": "RunSlowdown"},
+    f"{_A}.sources": {
+        "Rated": "DevicePeakExport",
+        "Source": "ProcessExport",
+        "whole_run": "merge_daemon_views",
+    },
+    f"{_A}.spans": {"Span": "WorkInterval"},
+    f"{_A}.split": {"Split": "PeakShares", "split_of": "peak_shares_of"},
+    f"{_A}.stages": {"LEAST_FALL": "STAGE_SLOWDOWN.threshold", "Stages": "StageRates"},
+    f"{_A}.stragglers": {
+        "LEAST_DATA_RATIO": f"{_A}._kinds:SLOW_INPUT.threshold",
+        "LEAST_RATIO": f"{_A}._kinds:SLOW_DEVICE.threshold",
+        "stragglers": _stragglers,
+    },
+    f"{_A}.throttling": {"LEAST_SHARE": "THROTTLED.threshold"},
+    f"{_A}.times": {"NO_TIMES": _Times(), "Times": _Times},
+    f"{_A}.trend": {"Trend": "RecentRates"},
+    f"{_A}.views": {"State": "RunState"},
+    "perfd.devices.rating": {
+        "Rater": "PeakResolver",
+        "Rating": "DevicePeak",
+        "Source": "PeakSource",
+    },
+    "perfd.metrics.exposition": {
+        "CONTENT_TYPE": f"{__name__}:_CONTENT_TYPE",
+        "families": _families,
+    },
+    "perfd.server.connections": {"Connection": "LimitedConnection", "Door": "ConnectionLimiter"},
+    "perfd.server.shortcut": {"Shortcut": "HttpToolsProtocol"},
+    "perfd.server.turns": {
+        "GatheringSelector": "selectors:DefaultSelector",
+        "Turns": "CooperativeScheduler",
+    },
+    "perfd.simulation.hardware": {"Model": "GpuModel"},
+}
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+# Old attributes and methods, by their class. A target is the new name, or a method.
+_MEMBERS: dict[str, dict[str, Any]] = {
+    f"{_A}.ledger:Ledger": {"recent_view": _recent_view, "viewing": _viewing},
+    f"{_STATE}.attempts:Attempt": {
+        "has_heard": "has_seen",
+        "heard_at": "last_seen",
+        "marker": "pausing_rank",
+        "pace": "slowdown",
+    },
+    f"{_STATE}.attempts:RankProcess": {
+        "born_in": "started_in_attempt",
+        "heard_in": "seen_in_attempt",
+        "meter": "deltas",
+    },
+    f"{_STATE}.process:Process": {
+        "first_heard_at": "first_seen",
+        "heard_at": "last_seen",
+        "profile": "step_stats",
+        "rating": "device_peak",
+    },
+    f"{_STATE}.roster:Roster": {"speakers": "reporting_ranks"},
+    f"{_STATE}.run:Run": {
+        "hear": "update",
+        "members": "processes",
+        "setbacks": "redone",
+        "trend": "recent_rates",
+        "viewed_at": "refreshed_at",
+    },
+    f"{_STATE}.slowdown:RunSlowdown": {
+        "findings": lambda self: _get(f"{_FINDINGS}._slowdown:describe")(self)
+    },
+    f"{_WINDOWS}.changepoint:SlowdownDetector": {"fall": "drop"},
+    f"{_WINDOWS}.stages:StageRates": {"decays": _decays},
+    f"{_WINDOWS}.step_stats:StepStats": {"last_summaries": "summaries"},
+    "perfd.devices.rating:PeakResolver": {"rate": "resolve"},
+    "perfd.server.connections:ConnectionLimiter": {
+        "let_write": "admit_writer",
+        "protocol": lambda self, receiver: self.protocol_class(),
+    },
+    "perfd.server.receiving:Receiver": {"receive": _receive},
+}
+
+# Old keyword arguments, by their function.
+_KEYWORDS = {
+    f"{_A}.ledger:Ledger.ingest": {"rating": "device_peak"},
+    "perfd.server.app:create_app": {"rater": "resolver"},
+    "perfd.server.receiving:Receiver.__init__": {"rater": "resolver", "turns": "scheduler"},
+}
+
+
+def forward(module_name: str) -> None:
+    """Give a module its old names back. Call it on the module's last line."""
+    module = sys.modules[module_name]
+    vars(module)["__getattr__"] = functools.partial(_look_up, module_name)
+    if not any(isinstance(finder, _OldModuleFinder) for finder in sys.meta_path):
+        sys.meta_path.append(_OldModuleFinder())
+
+    def is_loaded(path: str) -> bool:
+        return path.startswith(module_name) and path.partition(":")[0] in sys.modules
+
+    for path in filter(is_loaded, _MEMBERS):
+        for old, new in _MEMBERS[path].items():
+            setattr(_get(path), old, _alias(_get(path), new) if isinstance(new, str) else new)
+    for path in filter(is_loaded, _KEYWORDS):
+        where, _, name = path.replace(":", ":.").rpartition(".")
+        owner = _get(where.replace(":.", ":"))
+        setattr(owner, name, _with_old_keywords(_get(path), _KEYWORDS[path]))
+
+
+def _look_up(module_name: str, name: str) -> Any:
+    successor = _MOVED.get(module_name, module_name)
+    if name in _RENAMED.get(module_name, ()):
+        target = _RENAMED[module_name][name]
+        if not isinstance(target, str):
+            return target
+        return _get(target if ":" in target else f"{successor}:{target}")
+    if f"{module_name}.{name}" in _MOVED:
+        return importlib.import_module(f"{module_name}.{name}")
+    if module_name in _MOVED:
+        names = vars(importlib.import_module(successor))
+        if name == "__all__":
+            return [each for each in (*names, *_RENAMED.get(module_name, ())) if each[0] != "_"]
+        if name in names and not name.startswith("__"):
+            return names[name]
+    raise AttributeError(f"module {module_name!r} has no attribute {name!r}")
+
+
+def _alias(kind: type, name: str) -> Any:
+    attribute = inspect.getattr_static(kind, name, None)
+    if inspect.isfunction(attribute):
+        return attribute
+    return property(
+        lambda self: getattr(self, name), lambda self, value: setattr(self, name, value)
+    )
+
+
+def _with_old_keywords(function: Callable[..., Any], new_names: dict[str, str]) -> Any:
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **{new_names.get(key, key): v for key, v in kwargs.items()})
+
+    return call
+
+
+class _OldModuleFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Imports an old module that is gone, as an empty one that forwards every name."""
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> importlib.machinery.ModuleSpec | None:
+        return importlib.machinery.ModuleSpec(name, self) if name in _MOVED else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__getattr__"] = functools.partial(_look_up, module.__name__)

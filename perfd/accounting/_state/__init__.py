@@ -1,0 +1,1 @@
+"""Holds what a snapshot updates: processes, attempts, runs and their counters."""

@@ -1,0 +1,162 @@
+"""Sorts the processes that report under one name into attempts. Each launch is one attempt."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from perfd.accounting._state.counters import CounterDeltas
+from perfd.accounting._state.peer_pauses import with_pauses_of
+from perfd.accounting._state.process import DevicePeakLike, Limits, Process
+from perfd.accounting._state.slowdown import RunSlowdown
+from perfd.protocol import Scope, Snapshot, TimeSpent
+
+_NO_TIME = TimeSpent()
+
+Terms = tuple[Scope | None, int]  # whose work a rank reports: its scope and shared_by
+
+
+class Attempt:
+    """The processes of one launch that have reported to this daemon."""
+
+    def __init__(self, first: Process, limits: Limits) -> None:
+        self.world_size = first.snapshot.world_size
+        self.started_at = first.started_at
+        self.last_seen = first.last_seen
+        self.reporters: dict[int, Terms] = {}  # by rank
+        self.has_two_reporters_on_a_node = False
+        self.ranks_disagree = False
+        self.pausing_rank: RankProcess | None = None  # the one that has marked the most pauses
+        self.slowdown = RunSlowdown(limits.window)
+        self._terms: Counter[Terms] = Counter()
+        self._claims: dict[int, str] = {}
+        self._launch_ids: dict[str, str] = {}
+        self._first_reporters: dict[str, int] = {}
+
+    def excludes(self, process: Process, limits: Limits) -> bool:
+        """Return whether a new process must belong to another launch."""
+        snapshot = process.snapshot
+        return (
+            snapshot.world_size != self.world_size
+            or self._claims.get(snapshot.rank, snapshot.client_id) != snapshot.client_id
+            or self._launch_ids.get(snapshot.host, snapshot.launch_id) != snapshot.launch_id
+            or process.started_at - self.last_seen > limits.stall_after
+        )
+
+    def note(self, process: "RankProcess") -> None:
+        snapshot = process.snapshot
+        self.last_seen = process.last_seen
+        self._claims.setdefault(snapshot.rank, snapshot.client_id)
+        if process.has_reported:
+            if snapshot.rank not in self.reporters:
+                self._launch_ids.setdefault(snapshot.host, snapshot.launch_id)
+                node = snapshot.boot_id or snapshot.host
+                if self._first_reporters.setdefault(node, snapshot.rank) != snapshot.rank:
+                    self.has_two_reporters_on_a_node = True
+            self._note_terms(snapshot.rank, (snapshot.scope, snapshot.shared_by))
+            self.slowdown.add(process, self.pausing_rank)
+        if process.paused_seconds > (self.pausing_rank.paused_seconds if self.pausing_rank else 0):
+            self.pausing_rank = process
+
+    def _note_terms(self, rank: int, terms: Terms) -> None:
+        """Track whether the ranks differ in scope or shared_by, as after `if rank == 0: init(...)`.
+
+        With scope="rank" on all of them, a difference is meant.
+        """
+        if (earlier := self.reporters.get(rank)) == terms:
+            return
+        self.reporters[rank] = terms
+        self._terms[terms] += 1
+        if earlier is not None:
+            self._terms -= Counter([earlier])
+        scopes, sharings = (set(column) for column in zip(*self._terms, strict=True))
+        self.ranks_disagree = ("job" in scopes and len(scopes) > 1) or (
+            None in scopes and len(sharings) > 1
+        )
+
+    @property
+    def size(self) -> int:
+        """The number of ranks that it has seen, expired ones included."""
+        return max(len(self._claims), len(self.reporters))
+
+    def has_seen(self, rank: int) -> bool:
+        return rank in self._claims
+
+    def release(self, process: Process) -> None:
+        if self._claims.get(process.rank) == process.snapshot.client_id:
+            del self._claims[process.rank]
+
+
+class RankProcess(Process):
+    """A process that holds a rank in a run."""
+
+    def __init__(
+        self, snapshot: Snapshot, device_peak: DevicePeakLike, limits: Limits, now: float
+    ) -> None:
+        super().__init__(snapshot, device_peak, limits, now)
+        self.deltas = CounterDeltas()
+        self.attempt = Attempt(self, limits)
+        # The number of the run's newest attempt when this process was last seen, and first seen.
+        self.seen_in_attempt = 0
+        self.started_in_attempt = -1  # stays -1 if it came too late for that attempt
+        self.joules = 0.0
+        # Both over the time in which the energy of all its GPUs was known.
+        self.joules_with_tokens = self.tokens_with_energy = 0.0
+        self.metered_tokens: float | None = None  # at its latest snapshot, if it was known then
+        self._most_reporters = 1
+        self._had_local_peer = False
+
+    def join(self, attempt: Attempt) -> None:
+        """Move to a later attempt after outliving its own, and keep what is known from that one."""
+        self._most_reporters = self.reporters
+        self._had_local_peer |= self.attempt.has_two_reporters_on_a_node
+        self.attempt = attempt
+
+    @property
+    def reporters(self) -> int:
+        """The number of ranks that have reported in its attempt, itself included."""
+        return max(self._most_reporters, len(self.attempt.reporters))
+
+    @property
+    def paused_seconds(self) -> float:
+        return self.times.paused - self.closing_seconds if self.times else 0
+
+    def with_peers_pauses(
+        self,
+        read: Callable[["RankProcess"], TimeSpent | None],
+        pausing_rank: "RankProcess | None" = None,
+    ) -> TimeSpent:
+        """Return the times that `read` gives, with waits for a peer's pause as that pause."""
+        own, pausing_rank = read(self) or _NO_TIME, pausing_rank or self.attempt.pausing_rank
+        if (
+            pausing_rank is None
+            or pausing_rank is self
+            or self.times is None
+            or pausing_rank.times is None
+        ):
+            return own
+        lag_seconds = 2 * self.snapshot.interval_seconds
+        # A process that joined later has not been through the same pauses.
+        head_start = pausing_rank.times.since_warmup - self.times.since_warmup
+        if abs(head_start - (pausing_rank.last_seen - self.last_seen)) > self._limits.stall_after:
+            return own
+        is_waiting = (
+            pausing_rank.snapshot.pause_seconds is not None
+            or pausing_rank.pause_ended_at > self.reported_at
+        )
+        return with_pauses_of(
+            own, read(pausing_rank) or _NO_TIME, lag_seconds, is_waiting=is_waiting
+        )
+
+    @property
+    def is_ambiguous(self) -> bool:
+        """Whether it is unclear whose work the counts are.
+
+        That is so if the ranks disagree, or if one rank reports alone, as in `if rank == 0:
+        report(...)`.
+        """
+        if not self.has_reported:
+            return False
+        return self.attempt.ranks_disagree or (
+            self.snapshot.scope is None
+            and (self.snapshot.local_world_size or 1) > 1
+            and not (self._had_local_peer or self.attempt.has_two_reporters_on_a_node)
+        )

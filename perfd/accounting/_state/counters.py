@@ -1,0 +1,87 @@
+"""Adds each snapshot's difference from the last to counters that belong to the daemon."""
+
+from perfd.accounting._state.process import Process
+from perfd.accounting._windows.window import WorkInterval
+from perfd.accounting.views import Counters, RankCounters
+from perfd.protocol import ACTIVITIES, TimeSpent
+
+
+class CounterDeltas:
+    """Remembers how much of one process's totals is in the counters."""
+
+    def __init__(self) -> None:
+        self._tokens = self._padding_tokens = self._samples = 0.0
+        self._timed = WorkInterval()
+        self._charged_ahead_seconds = 0.0  # of the interval that is still open
+        self._baseline: TimeSpent | None = None
+        self._counted = dict.fromkeys(ACTIVITIES, 0.0)  # since the baseline
+        self._compute_seconds = self._data_seconds = 0.0
+
+    @classmethod
+    def from_baseline(cls, process: Process) -> "CounterDeltas":
+        """Start from the process's present totals, because they may have been counted before."""
+        deltas = cls()
+        deltas.count_tokens(process, Counters())
+        deltas._timed = process.timed
+        deltas._charged_ahead_seconds = process.idle_seconds if process.is_halted else 0.0
+        deltas._baseline = process.times
+        deltas.count_rank(process, RankCounters())
+        return deltas
+
+    def times_since_baseline(self, process: Process) -> TimeSpent | None:
+        if self._baseline is None:
+            return process.times
+        return process.times and process.times.since(self._baseline)
+
+    def count_time(self, times: TimeSpent, devices: int, counters: Counters) -> None:
+        """Add the times since the baseline.
+
+        If one has fallen, its counter waits until it is back.
+        """
+        if not counters.device_seconds:
+            counters.device_seconds = dict.fromkeys(ACTIVITIES, 0.0)
+        for activity, counted in self._counted.items():
+            if (seconds := getattr(times, activity)) > counted:
+                counters.device_seconds[activity] += (seconds - counted) * devices
+                self._counted[activity] = seconds
+
+    def count_rank(self, process: Process, counters: RankCounters) -> None:
+        if (compute := process.snapshot.compute) is not None:
+            new = max(compute.seconds - self._compute_seconds, 0)
+            counters.compute_seconds = (counters.compute_seconds or 0) + new
+            self._compute_seconds += new
+        if process.times is not None and process.times.data:
+            new = max(process.times.data - self._data_seconds, 0)
+            counters.data_seconds = (counters.data_seconds or 0) + new
+            self._data_seconds += new
+
+    def count_tokens(self, process: Process, counters: Counters) -> None:
+        total, shared_by = process.snapshot.total, process.snapshot.shared_by
+        counters.tokens += (total.tokens - self._tokens) / shared_by
+        counters.padding_tokens += (total.padding_tokens - self._padding_tokens) / shared_by
+        counters.samples += (total.samples - self._samples) / shared_by
+        self._tokens, self._padding_tokens = total.tokens, total.padding_tokens
+        self._samples = total.samples
+
+    def count_flops(self, process: Process, counters: Counters) -> float:
+        """Advance FLOPs and capacity together. Return the rank's new model FLOPs."""
+        if not (process.has_rate or process.has_ended or process.is_halted):
+            return 0.0  # so far it may be a burst of reports, with work and no time
+        new, self._timed = process.timed.since(self._timed), process.timed
+
+        prepaid = min(self._charged_ahead_seconds, new.seconds)
+        self._charged_ahead_seconds -= prepaid
+        seconds = max(new.flops_seconds - prepaid, 0)
+        # A hang closes no interval. Charge it as it goes, so that it reads 0 in the history.
+        if process.is_halted and process.gives_flops and process.snapshot.timed is not None:
+            behind = max(process.idle_seconds - self._charged_ahead_seconds, 0)
+            self._charged_ahead_seconds += behind
+            seconds += behind
+
+        shared_by = process.snapshot.shared_by
+        if (peak := process.peak_flops_per_second) is not None:
+            counters.model_flops += new.flops / shared_by
+            counters.padding_flops += new.padding_flops / shared_by
+            counters.recompute_flops += new.recompute_flops / shared_by
+            counters.capacity_flops += peak * seconds
+        return new.flops / shared_by

@@ -1,0 +1,179 @@
+"""Holds what the daemon knows about one reporting process."""
+
+import math
+from dataclasses import dataclass
+from typing import Protocol
+
+from perfd.accounting._windows.stages import StageRates
+from perfd.accounting._windows.step_stats import StepStats
+from perfd.accounting._windows.throttling import Throttling
+from perfd.accounting._windows.window import SHORTEST_RATE_SECONDS, Window, WorkInterval
+from perfd.accounting.views import RunState
+from perfd.protocol import STALL_AFTER_SECONDS, START_LIMIT_SECONDS, PeakSource, Snapshot
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """The daemon's time limits, all in seconds."""
+
+    window: float = 30.0
+    stall_after: float = STALL_AFTER_SECONDS
+    pause_limit: float = 900.0
+    start_limit: float = START_LIMIT_SECONDS
+    expire_after: float = 300.0
+
+
+class DevicePeakLike(Protocol):
+    """What accounting reads of a perfd.devices.rating.DevicePeak."""
+
+    @property
+    def device(self) -> str | None: ...
+    @property
+    def precision(self) -> str | None: ...
+    @property
+    def peak_flops_per_second(self) -> float | None: ...
+    @property
+    def source(self) -> PeakSource: ...
+    @property
+    def problem(self) -> str | None: ...
+    @property
+    def uuids(self) -> tuple[str, ...]: ...
+    @property
+    def gpu_indices(self) -> tuple[int, ...]: ...
+    @property
+    def throttled(self) -> frozenset[str]: ...
+    @property
+    def gpu_uuids(self) -> tuple[str, ...]: ...
+    @property
+    def energy(self) -> tuple[tuple[str, float, float | None], ...]: ...
+
+
+class Process:
+    """One process: its latest snapshot, and the series made from its earlier ones."""
+
+    def __init__(
+        self, snapshot: Snapshot, device_peak: DevicePeakLike, limits: Limits, now: float
+    ) -> None:
+        self.started_at = now - snapshot.age_seconds
+        self.first_seen = now
+        self.window = Window(limits.window)
+        self.step_stats = StepStats(limits.window)
+        self.stages = StageRates(limits.window, limits.stall_after)
+        self.throttling = Throttling(limits.window, snapshot.interval_seconds)
+        self._limits = limits
+        self.update(snapshot, device_peak, now)
+
+    def update(self, snapshot: Snapshot, device_peak: DevicePeakLike, now: float) -> None:
+        self.snapshot = snapshot
+        self.device_peak = device_peak
+        self.last_seen = now
+        self.timed = WorkInterval.of(snapshot.timed)
+        self.times = snapshot.spent
+        start = end = self.timed
+        if (last_step := snapshot.last_step) is not None:
+            end = WorkInterval.of(last_step.end)
+            end = self.timed if end == self.timed else end  # it mostly is, and takes memory
+            start = WorkInterval.of(last_step.start) if self.window.is_empty else end
+        before = start if self.window.is_empty else self.window.latest
+        self.window.extend(start, end)
+        self.new_steps = self.window.latest.since(before)  # that this snapshot has brought
+        self.step_stats.extend(self.window.latest, snapshot.compute, snapshot.shared_by)
+        self.stages.update(snapshot)
+        self.throttling.add(device_peak.throttled)
+
+        # What a view asks of every rank, many times over.
+        self.rank = snapshot.rank
+        self.has_reported = snapshot.seconds_since_report is not None
+        self.has_ended = snapshot.status != "running"
+        self.has_rate = self.window.span.seconds >= SHORTEST_RATE_SECONDS
+        self.world_devices = snapshot.world_size * snapshot.devices
+        # The devices that this process reports for, and their peak together.
+        self.devices = self.world_devices if snapshot.scope == "job" else snapshot.devices
+        peak = device_peak.peak_flops_per_second
+        self.peak_flops_per_second = None if peak is None else peak * self.devices
+        # Past the stall limit, whether in a pause or not: its rates are 0.
+        self.is_halted = self.idle_seconds > self.stall_limit_seconds
+        self._silent_after = max(self._limits.stall_after, 3 * snapshot.interval_seconds)
+
+    @property
+    def whereabouts(self) -> str:
+        """The rank, its host and its GPU, as the subject of a finding's sentence."""
+        host, gpus = self.snapshot.host, self.device_peak.gpu_indices
+        name = f"Rank {self.rank} on {host}" if host else f"Rank {self.rank}"
+        if gpus:
+            return f"{name}, GPU {' and '.join(map(str, gpus))},"
+        return f"{name}, {self.device_peak.uuids[0]}," if self.device_peak.uuids else name
+
+    @property
+    def has_ended_well(self) -> bool:
+        return self.snapshot.status in ("finished", "exited")
+
+    @property
+    def closing_seconds(self) -> float:
+        """The part of `times.other` that lies between its last report and its end."""
+        if self.times is None or not self.has_ended:
+            return 0
+        return max(self.times.other - self.timed.other_seconds, 0)
+
+    @property
+    def gives_flops(self) -> bool:
+        if self.has_rate:
+            return self.window.span.flops_seconds >= SHORTEST_RATE_SECONDS
+        return self.snapshot.total.flops > 0
+
+    @property
+    def idle_seconds(self) -> float:
+        """The time without a report, as of the latest snapshot."""
+        idle = self.snapshot.seconds_since_report
+        return self.snapshot.age_seconds if idle is None else idle
+
+    @property
+    def reported_at(self) -> float:
+        return self.last_seen - self.idle_seconds
+
+    @property
+    def progressed_at(self) -> float:
+        stages = self.snapshot.stages
+        return self.last_seen - min(stage.idle_seconds for stage in stages) if stages else -math.inf
+
+    @property
+    def stall_limit_seconds(self) -> float:
+        if not self.has_rate:
+            return self._limits.start_limit
+        gap, span = self.snapshot.usual_gap_seconds, self.window.span
+        if gap is None:
+            gap = span.seconds / max(span.steps, 1)
+        return max(self._limits.stall_after, 3 * gap)
+
+    @property
+    def pause_ended_at(self) -> float:
+        since = self.snapshot.seconds_since_pause
+        return float("-inf") if since is None else self.last_seen - since
+
+    def is_live(self, now: float) -> bool:
+        return not self.has_ended and now - self.last_seen <= self._silent_after
+
+    def has_expired(self, now: float) -> bool:
+        # Never between two snapshots of a client whose interval is the longer.
+        return now - self.last_seen > max(
+            self._limits.expire_after, 0 if self.has_ended else 2 * self.snapshot.interval_seconds
+        )
+
+    def state(self, now: float, pause_ended_at: float, progressed_at: float) -> RunState:
+        """Return the process's state.
+
+        `pause_ended_at` and `progressed_at` are the latest of the whole run. After a save, every
+        rank needs time for a step. Before the first step, all ranks may wait for one that prepares
+        data.
+        """
+        snapshot = self.snapshot
+        if snapshot.status != "running":
+            return snapshot.status
+        if not self.is_live(now):
+            return "silent"
+        if snapshot.pause_seconds is not None:
+            return "paused" if snapshot.pause_seconds < self._limits.pause_limit else "stalled"
+        excused_at = pause_ended_at if self.has_rate else max(pause_ended_at, progressed_at)
+        if self.is_halted and self.last_seen - excused_at > self.stall_limit_seconds:
+            return "stalled"
+        return "running" if self.has_rate else "starting"

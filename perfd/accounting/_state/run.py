@@ -1,0 +1,152 @@
+"""Holds one run: its processes, its attempts and its counters."""
+
+import math
+from collections import defaultdict
+from itertools import pairwise
+
+from perfd.accounting._state.attempts import Attempt, RankProcess
+from perfd.accounting._state.process import Limits
+from perfd.accounting._state.redone_steps import MOST_ATTEMPTS, RedoneSteps
+from perfd.accounting._state.totals import Share, Total, add_up, as_one, share_of, total_of
+from perfd.accounting._windows.recent_rates import RecentRates
+from perfd.accounting.views import Counters, RankCounters, RunView
+from perfd.protocol import Snapshot
+
+_MOST_TAGS = MOST_ATTEMPTS // 2
+
+
+class Run:
+    def __init__(self, name: str, serial: int, limits: Limits) -> None:
+        self.name = name
+        self.serial = serial  # tells it from an earlier, forgotten run of that name
+        self.processes: dict[str, RankProcess] = {}
+        self.counters = Counters()
+        self.rank_counters: defaultdict[int, RankCounters] = defaultdict(RankCounters)
+        self.redone = RedoneSteps()
+        self.recent_rates = RecentRates()
+        self.view: RunView | None = None  # from the latest refresh, for replies
+        self.refreshed_at = -math.inf
+        self.attempt_number = 0
+        self.least_restarts = 0  # that are known from elsewhere
+        self.first_attempt_by_tag: dict[str, int] = {}
+        self._limits = limits
+        self._attempt: Attempt | None = None
+        self._latecomers: Attempt | None = None
+        self._processes_by_rank: dict[int, list[RankProcess]] = {}
+        self._forgotten: dict[int, Share] = {}  # by attempt
+
+    def admit(self, process: RankProcess) -> None:
+        """Add a process at its first snapshot."""
+        self.processes[process.snapshot.client_id] = process
+        self._processes_by_rank.setdefault(process.rank, []).append(process)
+        attempt = self._attempt
+        if attempt is None or attempt.excludes(process, self._limits):
+            if attempt is None or not attempt.reporters or process.started_at >= attempt.started_at:
+                self._attempt = process.attempt
+                self.attempt_number += 1
+            else:
+                self._admit_latecomer(process)
+                return
+        process.started_in_attempt = self.attempt_number
+        self.update(process)
+
+    def _admit_latecomer(self, process: RankProcess) -> None:
+        """Add a process that is older than the attempt it clashes with.
+
+        It stays retired, unless it sends another snapshot.
+        """
+        if self._latecomers is None or self._latecomers.excludes(process, self._limits):
+            self._latecomers = process.attempt
+        process.join(self._latecomers)
+        process.seen_in_attempt = self.attempt_number - 1
+        self._count(process)
+
+    def update(self, process: RankProcess) -> None:
+        """Count a process's latest snapshot.
+
+        A process that outlives its attempt joins the newest.
+        """
+        attempt = self._attempt
+        process.seen_in_attempt = self.attempt_number
+        if attempt is not None and attempt.world_size == process.snapshot.world_size:
+            process.join(attempt)
+        if process.started_in_attempt == self.attempt_number:
+            self.redone.note(self.attempt_number, process.snapshot)
+        if process.snapshot.tag:
+            tags = self.first_attempt_by_tag
+            tags.setdefault(process.snapshot.tag, self.attempt_number)
+            if len(tags) > _MOST_TAGS:
+                del tags[next(iter(tags))]
+        self._count(process)
+
+    def _count(self, process: RankProcess) -> None:
+        attempt = process.attempt
+        was_settled = attempt.has_two_reporters_on_a_node
+        attempt.note(process)
+        process.deltas.count_tokens(process, self.counters)
+        process.deltas.count_rank(process, self.rank_counters[process.rank])
+        # A rank that leaves the reporting to others would be starting for good.
+        if process.times is not None and (process.has_reported or not attempt.reporters):
+            times = process.with_peers_pauses(lambda each: each.deltas.times_since_baseline(each))
+            process.deltas.count_time(times, process.devices, self.counters)
+        # FLOPs wait while their scope is in doubt, and all are counted once it is not.
+        just_settled = attempt.has_two_reporters_on_a_node and not was_settled
+        for each in self.processes.values() if just_settled else (process,):
+            if not each.is_ambiguous:
+                flops = each.deltas.count_flops(each, self.counters)
+                self.rank_counters[each.rank].model_flops += flops
+
+    def remove(self, process: RankProcess) -> None:
+        del self.processes[process.snapshot.client_id]
+        self._processes_by_rank[process.rank].remove(process)
+        if not self._processes_by_rank[process.rank]:
+            del self._processes_by_rank[process.rank]
+            self.rank_counters.pop(process.rank, None)
+
+    def keep(self, attempt_number: int, share: Share) -> None:
+        """Keep a forgotten process's share in the run's totals."""
+        earlier = self._forgotten.get(attempt_number, Share())
+        self._forgotten[attempt_number] = add_up((earlier, share))
+        if len(self._forgotten) > MOST_ATTEMPTS:  # as in a loop of crashes
+            starts = self.first_attempt_by_tag.values()
+            pairs = pairwise(sorted(self._forgotten))
+            first, second = next((a, b) for a, b in pairs if not any(a < n <= b for n in starts))
+            self._forgotten[second] = as_one(self._forgotten.pop(first), self._forgotten[second])
+
+    def unexpired(self, now: float) -> list[RankProcess]:
+        """Return the processes that a read may show. Only a write removes the expired ones."""
+        return [process for process in self.processes.values() if not process.has_expired(now)]
+
+    def first_in_rank(self, rank: int) -> RankProcess | None:
+        return next(iter(self._processes_by_rank.get(rank, ())), None)
+
+    def would_outgrow(self, snapshot: Snapshot, most_ranks: int) -> bool:
+        """Return whether a new rank would pass the limit.
+
+        An attempt also remembers expired ranks.
+        """
+        return any(
+            attempt.world_size == snapshot.world_size
+            and attempt.size >= most_ranks
+            and not attempt.has_seen(snapshot.rank)
+            for attempt in (self._attempt, self._latecomers)
+            if attempt is not None
+        )
+
+    @property
+    def has_forgotten_some(self) -> bool:
+        return bool(self._forgotten)
+
+    def first_attempt(self, tag: str | None) -> int:
+        return 0 if tag is None else self.first_attempt_by_tag.get(tag, 0)
+
+    def total(self, now: float, tag: str | None = None) -> Total:
+        """Add up the whole run, or the part since the first attempt that had `tag`."""
+        shares = defaultdict(list, {number: [share] for number, share in self._forgotten.items()})
+        for process in self.processes.values():
+            shares[process.seen_in_attempt].append(
+                share_of(process, is_lost=not process.is_live(now))
+            )
+        first = self.first_attempt(tag)
+        attempts = [add_up(shares[number]) for number in sorted(shares) if number >= first]
+        return total_of(attempts, len(self._attempt.reporters) if self._attempt else 0)

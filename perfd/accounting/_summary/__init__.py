@@ -1,0 +1,1 @@
+"""Builds the views that are shown. Nothing here changes a run."""

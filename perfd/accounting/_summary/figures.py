@@ -1,0 +1,100 @@
+"""Works out a run's live and overall figures, and the reason for each one that is absent."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from perfd.accounting._state.peak_shares import (
+    PeakShares,
+    shares,
+    tokens_per_second_without_checkpoints,
+)
+from perfd.accounting._state.roster import Roster
+from perfd.accounting._state.totals import Total, overall_rates
+from perfd.accounting._summary.rates import live_rates
+from perfd.accounting._summary.reasons import (
+    ABOVE_PEAK,
+    NO_ENERGY,
+    NO_FLOPS,
+    NO_TOKENS,
+    TOO_EARLY,
+    UNTIMED,
+    Reason,
+    Withheld,
+    no_live_rank,
+)
+from perfd.accounting.views import Overall, Rates, Use
+
+_DAY_SECONDS = 86_400
+
+
+class Live(NamedTuple):
+    rates: Rates
+    peak_share_ratio: dict[Use, float] | None
+    absent: dict[str, Reason]  # by field name
+
+
+def live_and_overall(roster: Roster, total: Total, withheld: Withheld) -> tuple[Live, Overall]:
+    """Return the figures of the latest window, and those since warm-up."""
+    rates = _without_mfu(overall_rates(total.sums), withheld)
+    never_timed = None if rates.tokens_per_second or total.sums.seconds > 1 else TOO_EARLY
+    absent = _reasons(rates, withheld.everything or never_timed, withheld.mfu)
+    live = _live(roster, total, withheld, absent.get("mfu_ratio"))
+    return live, _overall(roster, total, rates, absent)
+
+
+def _live(roster: Roster, total: Total, withheld: Withheld, no_mfu: Reason | None) -> Live:
+    """Return the live figures. `no_mfu` says why the run has no overall MFU, if it has none."""
+    has_rate = any(process.has_rate for process in roster.live)
+    is_preparing = roster.state == "starting" and not has_rate
+    processes = [] if withheld.everything or is_preparing else roster.live
+    rates = _without_mfu(live_rates(processes, roster.representative[0].world_devices), withheld)
+    gone = None if roster.live else no_live_rank(roster.state)
+    early = None if has_rate else TOO_EARLY
+    absent = _reasons(rates, withheld.everything or gone or early, withheld.mfu)
+    return Live(rates, _shares(total.latest_split, no_mfu, absent), absent)
+
+
+def _overall(roster: Roster, total: Total, rates: Rates, absent: dict[str, Reason]) -> Overall:
+    sums, tokens, tokens_per_joule = total.sums, rates.tokens_per_second, None
+    peak_shares = _shares(total.split, absent.get("mfu_ratio"), absent)
+    if sums.joules_with_tokens > 0 and tokens is not None:
+        tokens_per_joule = sums.tokens_with_energy / sums.joules_with_tokens
+    elif any(process.device_peak.uuids for process in roster.representative):
+        absent["tokens_per_joule"] = absent.get("tokens_per_second", NO_ENERGY)
+    return Overall(
+        **vars(rates),
+        tokens_per_second_without_checkpoints=tokens_per_second_without_checkpoints(
+            total.split, tokens
+        ),
+        tokens_per_day=tokens and tokens * _DAY_SECONDS,
+        peak_share_ratio=peak_shares,
+        seconds=sums.seconds,
+        energy_joules=sums.joules or None,
+        tokens_per_joule=tokens_per_joule,
+        absent={name: reason.text for name, reason in absent.items()},
+    )
+
+
+def _without_mfu(rates: Rates, withheld: Withheld) -> Rates:
+    return replace(rates, mfu_ratio=None, hfu_ratio=None) if withheld.mfu else rates
+
+
+def _reasons(rates: Rates, no_rates: Reason | None, no_peak: Reason | None) -> dict[str, Reason]:
+    reasons = {}
+    if rates.mfu_ratio is None:
+        no_flops = NO_FLOPS if rates.model_flops_per_second is None else None
+        reasons["mfu_ratio"] = no_rates or no_flops or no_peak or TOO_EARLY
+    if rates.tokens_per_second is None:
+        reasons["tokens_per_second"] = no_rates or NO_TOKENS
+    return reasons
+
+
+def _shares(
+    sums: PeakShares, no_mfu: Reason | None, absent: dict[str, Reason]
+) -> dict[Use, float] | None:
+    """Return the breakdown of the peak. If there is none, put the reason into `absent`."""
+    why_not = no_mfu or (UNTIMED if sums.untimed else None)
+    by_use = None if why_not else shares(sums)
+    if by_use is None:
+        absent["peak_share_ratio"] = why_not or (ABOVE_PEAK if sums.capacity else TOO_EARLY)
+    return by_use

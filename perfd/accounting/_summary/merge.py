@@ -1,0 +1,153 @@
+"""Merges several daemons' parts of a run, for `perfd top`."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+
+from perfd.accounting._incremental import run_to_end
+from perfd.accounting._kinds import KINDS
+from perfd.accounting._state.attempts import RankProcess
+from perfd.accounting._state.process import Limits
+from perfd.accounting._state.run import Run
+from perfd.accounting._summary.ranks import with_findings
+from perfd.accounting._summary.run import build_run_view
+from perfd.accounting._windows.step_stats import StepSummary
+from perfd.accounting._windows.window import WorkInterval
+from perfd.accounting.views import Counters, RunView
+from perfd.protocol import PeakSource, Snapshot
+
+_IN_FLIGHT_SECONDS = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class DevicePeakExport:
+    device: str | None
+    precision: str | None
+    peak_flops_per_second: float | None
+    source: PeakSource
+    problem: str | None
+    uuids: tuple[str, ...]
+    gpu_uuids: tuple[str, ...]
+    gpu_indices: tuple[int, ...]
+    throttled: frozenset[str]
+    energy: tuple[tuple[str, float, float | None], ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessExport:
+    """One process, as a daemon sends it to `perfd top`. The field names are the JSON keys."""
+
+    snapshot: Snapshot
+    rating: DevicePeakExport
+    heard_seconds_ago: float
+    first_heard_seconds_ago: float
+    window: tuple[WorkInterval, WorkInterval]
+    summaries: tuple[StepSummary, StepSummary] | None
+    throttling: tuple[str | None, ...]
+    energy: tuple[float, float, float]
+    is_after_forgotten_ones: bool
+
+
+def sources_of(run: Run, now: float) -> list[ProcessExport]:
+    """Export what a run's view is made from."""
+    processes = run.unexpired(now)
+    has_forgotten_some = run.has_forgotten_some or len(processes) < len(run.processes)
+    return [
+        ProcessExport(
+            snapshot=process.snapshot,
+            rating=DevicePeakExport(
+                **{
+                    each.name: getattr(process.device_peak, each.name)
+                    for each in fields(DevicePeakExport)
+                }
+            ),
+            heard_seconds_ago=now - process.last_seen,
+            first_heard_seconds_ago=now - process.first_seen,
+            window=process.window.ends,
+            summaries=process.step_stats.summaries,
+            throttling=process.throttling.samples,
+            energy=(process.joules, process.joules_with_tokens, process.tokens_with_energy),
+            is_after_forgotten_ones=has_forgotten_some,
+        )
+        for process in processes
+    ]
+
+
+def _restored(source: ProcessExport, limits: Limits) -> RankProcess:
+    process = RankProcess(source.snapshot, source.rating, limits, -source.heard_seconds_ago)
+    process.first_seen = -source.first_heard_seconds_ago
+    process.window.restore(*source.window)
+    process.step_stats.restore(source.summaries)
+    process.throttling.restore(source.throttling)
+    process.joules, process.joules_with_tokens, process.tokens_with_energy = source.energy
+    return process
+
+
+def merge_daemon_views(
+    parts: Sequence[RunView], sources: Sequence[ProcessExport], limits: Limits, unix_time: float
+) -> RunView:
+    """Build the view that one daemon would have if all these processes reported to it."""
+    limits = replace(limits, expire_after=math.inf)  # each daemon has applied its own
+    latest = sorted(sources, key=lambda source: source.snapshot.sequence)
+    once = {source.snapshot.client_id: source for source in latest}  # a daemon may have two URLs
+    processes = [_restored(source, limits) for source in once.values()]
+    run = Run(parts[0].run, 0, limits)
+    for process in sorted(processes, key=lambda process: process.started_at):
+        run.admit(process)
+    newest = [process for process in processes if process.started_in_attempt == run.attempt_number]
+    began_at = min(process.started_at for process in newest)
+    for process in sorted(processes, key=lambda process: process.last_seen):
+        if process.last_seen > began_at + _IN_FLIGHT_SECONDS:  # an earlier attempt's may live on
+            run.update(process)
+
+    run.least_restarts = max(part.restarts for part in parts)
+    view = run_to_end(build_run_view(run, 0.0, unix_time))
+    if any(source.is_after_forgotten_ones for source in sources):
+        view = _with_the_past(view, parts, all(p.snapshot.resumed for p in newest))
+    current = [part for part in parts if part.local_devices] or parts
+    kept = {(f.kind, f.rank): f for p in current for f in p.findings if KINDS[f.kind].needs_history}
+    findings = (*view.findings, *kept.values())
+    own = {(rank.rank, rank.host): rank for part in current for rank in part.ranks}
+    ranks = (
+        replace(rank, stages=mine.stages, model_flops_total=mine.model_flops_total)
+        if (mine := own.get((rank.rank, rank.host)))
+        else rank
+        for rank in view.ranks
+    )
+    redone = [part.redone_steps for part in parts if part.redone_steps is not None]
+    return replace(
+        view,
+        findings=findings,
+        ranks=with_findings(tuple(ranks), findings),
+        redone_steps=max(redone, default=None),
+        counters=_summed([part.counters for part in parts]),
+    )
+
+
+def _with_the_past(view: RunView, parts: Sequence[RunView], has_states: bool) -> RunView:
+    """Add the expired processes, which are only in each daemon's own totals. Use the fullest."""
+    if view.trained_tokens is None:  # they are withheld
+        return view
+    fullest = max(parts, key=lambda part: part.overall.seconds)
+    overall = replace(fullest.overall, energy_joules=None)  # which would be one node's
+    if has_states and view.coverage_ratio == 1:  # those hold the past themselves
+        return replace(view, overall=overall)
+    return replace(
+        view,
+        overall=overall,
+        trained_tokens=fullest.trained_tokens,
+        trained_flops=fullest.trained_flops,
+        trained_estimated=True,
+    )
+
+
+def _summed(parts: Sequence[Counters]) -> Counters:
+    total = Counters()
+    for part in parts:
+        for name, amount in vars(part).items():
+            if isinstance(amount, dict):
+                sums = total.device_seconds
+                sums.update({key: sums.get(key, 0) + seconds for key, seconds in amount.items()})
+            elif amount is not None:
+                setattr(total, name, (getattr(total, name) or 0) + amount)
+    return total

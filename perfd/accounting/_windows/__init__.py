@@ -1,0 +1,1 @@
+"""Keeps series over time, each in bounded memory."""

@@ -1,0 +1,72 @@
+"""Finds what is wrong with a run or its numbers.
+
+A new finding is a row in `accounting/_kinds.py`, a file here with a `find` function, and a line
+in DETECTORS.
+"""
+
+import logging
+from collections.abc import Callable, Iterable
+
+from perfd._compat import forward
+from perfd.accounting import _kinds
+from perfd.accounting._kinds import KINDS, Kind
+from perfd.accounting.findings import (
+    _ambiguous_scope,
+    _duplicate_rank,
+    _hung_rank,
+    _imbalance,
+    _implausible_mfu,
+    _slow_device,
+    _slow_input,
+    _slowdown,
+    _stage_slowdown,
+    _throttled,
+    _unknown_peak,
+)
+from perfd.accounting.findings._facts import RunFacts
+from perfd.accounting.views import Finding
+
+__all__ = ["DetectorErrors", "RunFacts", "detect"]
+
+MOST_OF_A_KIND = 16  # every reply to every rank holds them
+DETECTORS: dict[Kind, Callable[[RunFacts], list[Finding]]] = {
+    _kinds.DUPLICATE_RANK: _duplicate_rank.find,
+    _kinds.AMBIGUOUS_SCOPE: _ambiguous_scope.find,
+    _kinds.UNKNOWN_PEAK: _unknown_peak.find,
+    _kinds.IMPLAUSIBLE_MFU: _implausible_mfu.find,
+    _kinds.HUNG_RANK: _hung_rank.find,
+    _kinds.SLOW_DEVICE: _slow_device.find,
+    _kinds.SLOW_INPUT: _slow_input.find,
+    _kinds.IMBALANCE: _imbalance.find,
+    _kinds.THROTTLED: _throttled.find,
+    _kinds.SLOWDOWN: _slowdown.find,
+    _kinds.STAGE_SLOWDOWN: _stage_slowdown.find,
+}
+
+_logger = logging.getLogger("perfd.accounting")
+
+
+class DetectorErrors:
+    """Counts the errors of each detector, and logs the first one."""
+
+    def __init__(self) -> None:
+        self.counts = dict.fromkeys(KINDS, 0)
+
+    def record(self, kind: Kind, error: Exception) -> None:
+        if not self.counts[kind.name]:
+            _logger.error("a bug in perfd hides the finding %s", kind.name, exc_info=error)
+        self.counts[kind.name] += 1
+
+
+def detect(kinds: Iterable[Kind], facts: RunFacts, errors: DetectorErrors) -> list[Finding]:
+    """Run the detectors of these kinds. An error in one costs only its own findings."""
+    findings = []
+    for kind in kinds:
+        try:
+            findings += DETECTORS[kind](facts)[:MOST_OF_A_KIND]
+        except Exception as error:
+            errors.record(kind, error)
+    return findings
+
+
+forward(__name__)

@@ -1,0 +1,26 @@
+"""Finds runs in which it is unclear whose work the counts are."""
+
+from perfd.accounting._kinds import AMBIGUOUS_SCOPE
+from perfd.accounting.findings._facts import RunFacts
+from perfd.accounting.views import Finding
+
+
+def find(facts: RunFacts) -> list[Finding]:
+    """Return a finding, but only once the other ranks have had time to report."""
+    for process in facts.roster.reporting_ranks:
+        if process.attempt.ranks_disagree:
+            message = (
+                "The ranks differ in scope or shared_by. Call init() with the same arguments on "
+                'every rank. If shared_by is meant to differ, say scope="rank" on all of them.'
+            )
+            return [Finding(kind=AMBIGUOUS_SCOPE.name, message=message)]
+        waited = facts.now - process.first_seen > 2 * process.snapshot.interval_seconds
+        if process.is_ambiguous and (process.has_ended or (process.has_rate and waited)):
+            message = (
+                f"Of the {process.snapshot.local_world_size} ranks on its node, only rank "
+                f'{process.rank} reports. Say whose work that is with init(scope="rank") for its '
+                'own batch or init(scope="job") for the whole job\'s, or report from every rank, '
+                "after the same init() on each."
+            )
+            return [Finding(kind=AMBIGUOUS_SCOPE.name, message=message)]
+    return []

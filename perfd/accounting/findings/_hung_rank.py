@@ -1,0 +1,115 @@
+"""Finds the rank that a hang began with, if one rank differs from the others."""
+
+from collections.abc import Sequence
+
+from perfd.accounting._kinds import HUNG_RANK
+from perfd.accounting._state.attempts import RankProcess
+from perfd.accounting.findings._facts import RunFacts
+from perfd.accounting.views import Finding
+
+_STACK = "Take its stack with `py-spy dump`, and look for Xid errors on its node."
+
+
+def find(facts: RunFacts) -> list[Finding]:
+    roster, now = facts.roster, facts.now
+    processes = roster.reporting_ranks
+    if len(processes) < 2 or roster.state not in ("failed", "silent", "stalled"):
+        return []
+    return _silent(processes, now) or _stopped_first(processes, now)
+
+
+def _silent(processes: Sequence[RankProcess], now: float) -> list[Finding]:
+    """Name the ranks that fell silent while others still sent snapshots."""
+    silent = [
+        process for process in processes if not process.has_ended and not process.is_live(now)
+    ]
+    if not silent:
+        return []
+    margin = 3 * processes[0].snapshot.interval_seconds
+    first_at = min(process.last_seen for process in silent)
+    first = [process for process in silent if process.last_seen - first_at <= margin]
+    ended_before = any(
+        p.snapshot.status == "failed" and p.last_seen <= first_at + margin for p in processes
+    )
+    if ended_before or max(process.last_seen for process in processes) - first_at <= 2 * margin:
+        return []  # a launcher has killed them
+    return [
+        _finding(
+            process,
+            f"fell silent {now - process.last_seen:.0f} s ago{_at_step(process)}, while its peers "
+            "were still heard. Look in its node's logs for a kill, a lack of memory or a reboot.",
+        )
+        for process in first
+    ]
+
+
+def _stopped_first(processes: Sequence[RankProcess], now: float) -> list[Finding]:
+    """Name a minority that is a step behind, or that is stuck in another place than the rest."""
+    waiting = [process for process in processes if process.is_halted and not process.has_ended_well]
+    # With a rank gone, the cause is likely to have gone with it.
+    if not waiting or len(processes) < processes[0].reporters:
+        return []
+    # Among a part of the ranks, half of them may differ by chance, in a hang that began elsewhere.
+    is_whole = len(processes) == processes[0].snapshot.world_size
+    most = len(processes) // 2 if is_whole else len(processes) // 4
+
+    steps = {process: process.snapshot.step for process in processes}
+    known = [step for step in steps.values() if step is not None]
+    lowest = min(known) if len(known) == len(processes) else None
+    behind = [process for process in processes if steps[process] == lowest]
+    if known and len(behind) <= most:
+        ahead = (process for process in processes if steps[process] != lowest)
+        peer = min(ahead, key=lambda process: (steps[process], process.reported_at))
+        if all(_has_stopped_before(process, peer) for process in behind):
+            return [_behind(process, peer.snapshot.step) for process in behind]
+
+    places = {process: place for process in waiting if (place := _place(process))}
+    if len(places) > most or len(waiting) < len(processes):
+        return []
+    return [
+        _finding(
+            process,
+            f"has made no report for {process.idle_seconds:.0f} s{_at_step(process)}, and is "
+            f"inside {place}, unlike its peers. {_STACK}",
+        )
+        for process, place in places.items()
+    ]
+
+
+def _has_stopped_before(process: RankProcess, peer: RankProcess) -> bool:
+    """Return whether a rank really stopped first. It may only have the older snapshot."""
+    if process.has_ended or not process.is_halted:
+        return process.has_ended
+    stepped_on = peer.timed.time_spent.step - process.timed.time_spent.step
+    return (
+        process.last_seen - peer.reported_at > 2 * process.snapshot.interval_seconds
+        or stepped_on > process.stall_limit_seconds
+    )
+
+
+def _behind(process: RankProcess, peers_step: int | None) -> Finding:
+    step, place = process.snapshot.step, _place(process)
+    evidence = "has reported no step" if step is None else f"last reported step {step}"
+    advice = _STACK
+    if process.has_ended:
+        evidence += f" and has {process.snapshot.status}"
+        advice = "Read its log, and check that every rank gets the same number of batches."
+    elif place:
+        evidence += f" and is inside {place}"
+    return _finding(process, f"{evidence}, while its peers reached step {peers_step}. {advice}")
+
+
+def _place(process: RankProcess) -> str | None:
+    if process.snapshot.pause_seconds is not None:
+        return "a pause"
+    if process.snapshot.inside_seconds < process.stall_limit_seconds:
+        return None  # it may be just passing through, as a long gap ends
+    return {"data": "its loader", "compute": "compute()"}.get(process.snapshot.inside or "")
+
+
+def _at_step(process: RankProcess) -> str:
+    return "" if process.snapshot.step is None else f" after step {process.snapshot.step}"
+
+
+def _finding(process: RankProcess, rest: str) -> Finding:
+    return Finding(kind=HUNG_RANK.name, rank=process.rank, message=f"{process.whereabouts} {rest}")

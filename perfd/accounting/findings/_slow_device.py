@@ -1,0 +1,48 @@
+"""Finds ranks that take more time for each FLOP than their peers."""
+
+from perfd.accounting._kinds import SLOW_DEVICE
+from perfd.accounting._state.attempts import RankProcess
+from perfd.accounting._state.data_waits import pause_ratio
+from perfd.accounting._windows.step_stats import StepSummary
+from perfd.accounting.findings._facts import RunFacts
+from perfd.accounting.findings._peers import as_factor, peers_medians
+from perfd.accounting.views import Finding
+
+
+def find(facts: RunFacts) -> list[Finding]:
+    ranks = facts.comparison
+    speeds = ranks.above(lambda summary: summary.seconds_per_flop, SLOW_DEVICE.threshold)
+    work, _ = ranks.work
+    busy = {process: _busy_ratio(ranks.summaries[process]) for process in speeds}
+    peers_busy = peers_medians(busy)
+    slow = {
+        process: ratio
+        for process, (ratio, is_clear) in speeds.items()
+        if is_clear
+        # Longer sequences cost somewhat more per FLOP, and so do short ones.
+        and ratio**2 >= work.get(process, (1,))[0]
+        # A collective inside compute() makes a rank look slow while it waits for a peer's loader.
+        and busy[process] - peers_busy[process] >= SLOW_DEVICE.min_cost
+    }
+    return [_finding(each, slow[each]) for each in sorted(slow, key=slow.__getitem__, reverse=True)]
+
+
+def _busy_ratio(summaries: tuple[StepSummary, StepSummary]) -> float:
+    """Return the share of its time that a rank spends on anything its peers may wait for."""
+    recent, paused = summaries[0], pause_ratio(summaries)
+    return paused + (1 - paused) * ((recent.compute_ratio or 0) + recent.data_ratio)
+
+
+def _finding(process: RankProcess, ratio: float) -> Finding:
+    throttling = process.throttling.words
+    advice = "Check its clocks, its power limit and what else runs on it, or replace the node."
+    if throttling:
+        advice = "Check its cooling and power, or move the run off this node."
+    elif process.snapshot.shared_by > 1:
+        advice += " If the ranks are pipeline stages, this one may just be larger."
+    return Finding(
+        kind=SLOW_DEVICE.name,
+        rank=process.rank,
+        message=f"{process.whereabouts} computes {as_factor(ratio)} slower than its peers"
+        f"{f' and is {throttling}' if throttling else ''}. {advice}",
+    )

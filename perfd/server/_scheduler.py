@@ -1,0 +1,60 @@
+"""Runs long work in turns with incoming snapshots, on the one thread that may use the ledger."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from fastapi import Request, Response
+
+from perfd.accounting._incremental import Incremental
+
+_Result = TypeVar("_Result")
+_TURN_SECONDS = 0.15
+_LOOP_PASSES = 3  # a waiting snapshot needs these to be read, routed and answered
+
+
+async def _run_in_turns(work: Incremental[_Result]) -> _Result:
+    while True:
+        until = time.thread_time() + _TURN_SECONDS
+        try:
+            while time.thread_time() < until:
+                next(work)
+        except StopIteration as end:
+            result: _Result = end.value
+            return result
+        for _ in range(_LOOP_PASSES):
+            await asyncio.sleep(0)
+
+
+class CooperativeScheduler:
+    """Runs incremental work on the event loop, and lets other requests in between its turns."""
+
+    def __init__(self) -> None:
+        self._one_reader = asyncio.Lock()
+        self._tasks: set[asyncio.Task[Any]] = set()  # the loop keeps only weak references
+
+    async def answer(
+        self,
+        request: Request,
+        work: Incremental[Any],
+        encode: Callable[[Any], Response] | None = None,
+    ) -> Response:
+        """Answer a read. Reads run one at a time, so that many take no more memory than one.
+
+        `work` gives the response, or the argument of `encode`. `encode` runs on another thread,
+        so it must not use the ledger.
+        """
+        async with self._one_reader:
+            if await request.is_disconnected():  # the reader has stopped waiting
+                return Response()
+            result = await _run_in_turns(work)
+            response: Response = await asyncio.to_thread(encode, result) if encode else result
+            return response
+
+    def start(self, work: Incremental[_Result]) -> asyncio.Task[_Result]:
+        """Run work in the background."""
+        task = asyncio.create_task(_run_in_turns(work))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task

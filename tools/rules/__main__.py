@@ -1,0 +1,5 @@
+"""Prints the rules."""
+
+from tools.rules import render
+
+print(render(), end="")
