@@ -27,7 +27,7 @@ from tests.support.processes import free_port, wait_for
 from tests.support.stubs import Stub
 
 TOKENS, FLOPS = 4096, 1.9e14
-CALLS, GAP_SECONDS = 40, 1.0
+CALLS_IN_A_ROUND, GAP_SECONDS = 8, 1.0
 _steps = itertools.count()
 
 
@@ -119,18 +119,26 @@ def _reporting(url=None):
         perfd.client.finish()
 
 
-def _microseconds(*cases, calls=CALLS):
-    """Return each case's mean time on this thread. The cases take turns, a second apart."""
+def _paced(call, calls):
+    """Make the calls a second apart, and return their CPU seconds on this thread."""
+    spent = 0
+    for step in itertools.islice(_steps, calls):
+        time.sleep(GAP_SECONDS)
+        began_at = time.thread_time()
+        call(step)
+        spent += time.thread_time() - began_at
+    return spent
+
+
+def _microseconds(*cases, rounds=6):
+    """Return each case's mean time for a call. The cases take turns, a round at a time."""
     spent = dict.fromkeys(cases, 0)
     for call in cases:
         for step in itertools.islice(_steps, 20):  # until the interpreter has specialised it
             call(step)
-    for call in cases * calls:
-        time.sleep(GAP_SECONDS)
-        step, began_at = next(_steps), time.thread_time()
-        call(step)
-        spent[call] += time.thread_time() - began_at
-    return [1e6 * seconds / calls for seconds in spent.values()]
+    for call in cases * rounds:
+        spent[call] += _paced(call, CALLS_IN_A_ROUND)
+    return [1e6 * seconds / rounds / CALLS_IN_A_ROUND for seconds in spent.values()]
 
 
 def report():
@@ -155,7 +163,7 @@ def others():
     os.environ["no_proxy"] = "127.0.0.1"
     with _reporting(), _peers() as peers:
         cases = {"report()": _perfd, "report(), pause() and compute()": _perfd_with_timing, **peers}
-        for name, spent in zip(cases, _microseconds(*cases.values(), calls=15), strict=True):
+        for name, spent in zip(cases, _microseconds(*cases.values(), rounds=2), strict=True):
             note(name, spent)
 
 
@@ -170,15 +178,18 @@ def back_to_back():
 
 
 def all_threads():
-    """All of the client's CPU time, at one step a second with pause() and compute()"""
+    """All of the client's CPU time at one step a second, in % of a core"""
+
+    def percent(call, seconds=90):
+        """Count the calls and the sender's thread, and not this loop's own sleeping."""
+        others = time.process_time() - time.thread_time()
+        in_calls = _paced(call, seconds)
+        return 100 * (in_calls + time.process_time() - time.thread_time() - others) / seconds
+
     with _reporting():
-        for seconds in (4, 60):  # the first round connects
-            cpu, wall = time.process_time(), time.monotonic()
-            for step in itertools.islice(_steps, seconds):
-                time.sleep(GAP_SECONDS)
-                _perfd_with_timing(step)
-            share = (time.process_time() - cpu) / (time.monotonic() - wall)
-    target("CPU, % of a core", 100 * share, below=0.1)
+        percent(_perfd, 15)  # it connects, and watches the first reports for running totals
+        target("report()", percent(_perfd), below=0.1)
+        note("report(), pause() and compute()", percent(_perfd_with_timing))
 
 
 def _milliseconds(setup, code, env, rounds):

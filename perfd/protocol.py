@@ -5,7 +5,7 @@ field metadata. Released clients must keep working, so a new field needs a defau
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import MISSING, dataclass, field, fields, replace
+from dataclasses import MISSING, dataclass, field, fields
 from operator import add, attrgetter, sub
 from typing import Any, Literal, get_args
 
@@ -209,10 +209,17 @@ class TimeSpent(_Strict):
         return self.from_values(max(s, 0.0) for s in map(sub, self.values(), earlier.values()))
 
     def plus(self, name: str, seconds: float) -> "TimeSpent":
-        return replace(self, **{name: getattr(self, name) + seconds})
+        values = list(self.values())
+        values[_TIME_FIELDS.index(name)] += seconds
+        return self.from_values(values)
 
     def moved(self, seconds: float, source: str, target: str) -> "TimeSpent":
-        return self.plus(source, -seconds).plus(target, seconds) if seconds else self
+        if not seconds:
+            return self
+        values = list(self.values())
+        values[_TIME_FIELDS.index(source)] -= seconds
+        values[_TIME_FIELDS.index(target)] += seconds
+        return self.from_values(values)
 
 
 _TIME_FIELDS = tuple(each.name for each in fields(TimeSpent))

@@ -72,7 +72,7 @@ def report(
         recompute_flops: FLOPs spent on recomputing activations.
         samples: Samples.
     """
-    _default.default_session().report(
+    (_default.session or _default.get_session()).report(
         (step, tokens, flops, padding_tokens, padding_flops, recompute_flops, samples)
     )
 
@@ -93,7 +93,7 @@ def timed(loader: _blocks.Loader) -> _blocks.Loader:
 
 def _begin_pause(name: str = "data") -> _blocks.End:
     """Begin a pause. This is not a lambda, so that the result of `timed` can be pickled."""
-    return _default.default_session().begin_pause(name)
+    return _default.get_session().begin_pause(name)
 
 
 def compute() -> _blocks.TimedBlock:
@@ -101,22 +101,22 @@ def compute() -> _blocks.TimedBlock:
 
     The ranks' times are compared, to name a slow device. On CUDA they come from events.
     """
-    return _blocks.TimedBlock(lambda: _default.default_session().begin_compute())
+    return _blocks.TimedBlock(lambda: _default.get_session().begin_compute())
 
 
 def progress(stage: str, done: Any, total: Any = None) -> None:
     """Report that `done` of the `total` items of some preparation, such as tokenizing, are done."""
-    _default.default_session().progress(stage, done, total)
+    _default.get_session().progress(stage, done, total)
 
 
 def state_dict() -> dict[str, Any]:
     """Return this rank's totals since the run's first start, in JSON types, for its checkpoint."""
-    return _default.default_session().state_dict()
+    return _default.get_session().state_dict()
 
 
 def load_state_dict(state: object) -> None:
     """Continue from a result of `state_dict()`. None does nothing, and a damaged state warns."""
-    _default.default_session().load_state_dict(state)
+    _default.get_session().load_state_dict(state)
 
 
 def stats() -> dict[str, Any]:
@@ -124,11 +124,10 @@ def stats() -> dict[str, Any]:
 
     Never blocks.
     """
-    session = _default.current_session()
-    return session.stats() if session else {}
+    return _default.session.stats() if _default.session else {}
 
 
 def finish() -> None:
     """Say that the run ended well. Waits up to a second for the last snapshot to go."""
-    if session := _default.current_session():
-        session.finish()
+    if _default.session:
+        _default.session.finish()

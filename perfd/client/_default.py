@@ -11,23 +11,14 @@ from perfd.client._log import WarnOnce, warn
 from perfd.client._options import Options, resolve
 from perfd.client._session import Session
 
-_session: Session | None = None
+session: Session | None = None
 _init_arguments: dict[str, Any] = {}  # those that the script gave to its latest init()
 _lock = threading.RLock()
 _log_without_a_session = WarnOnce(strict=False)
 
 
-def current_session() -> Session | None:
-    return _session
-
-
-def default_session() -> Session:
-    """Return the default session. Without `init()`, the first call creates it."""
-    return _session or _create()
-
-
 def current_log() -> WarnOnce:
-    return _session.log if _session else _log_without_a_session
+    return session.log if session else _log_without_a_session
 
 
 def check_arguments(arguments: Mapping[str, Any]) -> Options:
@@ -37,13 +28,13 @@ def check_arguments(arguments: Mapping[str, Any]) -> Options:
 
 def init(arguments: Mapping[str, Any]) -> Session:
     """Replace the default session with a new one."""
-    global _session, _init_arguments
+    global session, _init_arguments
     with _lock:
-        session = Session(resolve(arguments, os.environ))
-        session.start(_session)
-        _session = session
+        new = Session(resolve(arguments, os.environ))
+        new.start(session)
+        session = new
         _init_arguments = {name: value for name, value in arguments.items() if value is not None}
-        return session
+        return new
 
 
 def init_for_callback(found: Mapping[str, Any], given: Mapping[str, Any], ordinal: int) -> Session:
@@ -61,9 +52,9 @@ def init_for_callback(found: Mapping[str, Any], given: Mapping[str, Any], ordina
         arguments.pop("shared_by", None)
     if in_worker_process():
         run_counter.unnamed_runs = run_counter.unnamed_runs or ordinal
-    session = init(arguments)
-    session.owned_by_callback, _init_arguments = True, earlier
-    return session
+    new = init(arguments)
+    new.owned_by_callback, _init_arguments = True, earlier
+    return new
 
 
 def script_reports_itself() -> bool:
@@ -71,20 +62,23 @@ def script_reports_itself() -> bool:
     if _init_arguments.keys() & {"scope", "cumulative"}:
         return True
     # A callback whose training raised leaves its session recording.
-    return _session is not None and _session.is_recording and not _session.owned_by_callback
+    return session is not None and session.is_recording and not session.owned_by_callback
 
 
-def _create() -> Session:
-    global _session
+def get_session() -> Session:
+    """Return the default session. Without `init()`, the first call creates it."""
+    global session
+    if session is not None:
+        return session
     with _lock:
-        if _session is None:
+        if session is None:
             # Without init() there is no start to time a first step from.
-            _session = Session(resolve({}, os.environ).with_warmup())
-            if _session.options.peak_tflops == "measure" and not _session.options.disabled:
+            session = Session(resolve({}, os.environ).with_warmup())
+            if session.options.peak_tflops == "measure" and not session.options.disabled:
                 warn(
                     "the peak is not measured: only init() does that, since training may have begun"
                 )
-        return _session
+        return session
 
 
 def _renew_lock() -> None:

@@ -64,20 +64,24 @@ class Session:
     def rank(self) -> int:
         return self._identity().rank_info.rank
 
-    def report(self, values: Sequence[Any]) -> None:
-        """Record the script's own report. `values` are the arguments of `report()`, in order."""
-        if not self.owned_by_callback:
-            self._record(values)
-            return
-        self.log.warn(
-            "counted twice",
-            "report() is ignored while a callback counts this trainer. To count it yourself, "
-            "remove PerfdCallback, or use `perfd run --no-attach`",
-        )
+    def report(self, values: Sequence[Any], *, from_callback: bool = False) -> None:
+        """Record one report. `values` are the arguments of `perfd.client.report`, in order."""
+        if self.owned_by_callback and not from_callback:
+            self.log.warn(
+                "counted twice",
+                "report() is ignored while a callback counts this trainer. To count it yourself, "
+                "remove PerfdCallback, or use `perfd run --no-attach`",
+            )
+        elif self.is_recording:
+            self.recorder.report(values)
+        elif not self._is_muted:
+            self._record_the_first(values)
+        if self.options.strict:
+            self._raise_senders_error()
 
     def report_for_callback(self, step: int, counts: Mapping[str, Any]) -> None:
         """Record a callback's report. If it lacks tokens or FLOPs, the callback has said why."""
-        self._record((step, *{**_ABSENT, **counts}.values()))
+        self.report((step, *{**_ABSENT, **counts}.values()), from_callback=True)
 
     def begin_pause(self, name: str) -> End:
         self.recorder.begin_pause(name)
@@ -191,14 +195,6 @@ class Session:
         self._has_final_identity = False
         self._may_announce = True
         self._is_muted = self.options.disabled
-
-    def _record(self, values: Sequence[Any]) -> None:
-        if self.is_recording:
-            self.recorder.report(values)
-        elif not self._is_muted:
-            self._record_the_first(values)
-        if self.options.strict:
-            self._raise_senders_error()
 
     def _record_the_first(self, values: Sequence[Any]) -> None:
         with self.log.guard("report()"), self._lock:

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import sys
+import threading
 from collections.abc import Iterator, Sized
 
 import pytest
@@ -199,3 +200,15 @@ def test_bad_progress_is_dropped_with_its_cause(client, arguments):
     with pytest.raises(ValueError, match=r"dropped a call to progress\(\): .* must be"):
         client.progress(*arguments)
     assert client._session.recorder.snapshot().stages == ()
+
+
+def test_an_accelerator_that_comes_up_late_is_found_after_the_next_snapshot(
+    sim, client, monkeypatch
+):
+    snapshot = client._session.recorder.snapshot
+    assert snapshot().device_name == "cpu"
+    monkeypatch.setitem(sys.modules, "torch", fake_torch(H100))
+    (sender := threading.Thread(target=snapshot)).start()  # where any CUDA call fails the test
+    sender.join()
+    client.report(2, 10)
+    assert snapshot().device_name == H100

@@ -71,7 +71,7 @@ def test_graph_capture_survives_reports_and_the_senders_thread(train):
         first = count.add(0)
         torch.cuda._sleep(10**9)
         perfd.client.report(1, first)
-        assert not perfd.client._default.current_session().recorder.collect()  # still in flight
+        assert not perfd.client._default.session.recorder.collect()  # still in flight
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             count.add_(10)
@@ -167,7 +167,7 @@ def test_compute_is_the_devices_time_and_needs_no_sync(train):
         torch.cuda.set_sync_debug_mode("default")
         torch.cuda.synchronize()
         print(queued_at - began_at, time.monotonic() - began_at)
-        memory = perfd.client._default.current_session().recorder.snapshot().memory
+        memory = perfd.client._default.session.recorder.snapshot().memory
         assert 2**28 <= memory.allocated <= memory.peak <= memory.reserved
         perfd.client.finish()
     """)

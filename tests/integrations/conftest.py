@@ -16,7 +16,7 @@ def finished(daemon, request, monkeypatch):
     }
     for variable, value in variables.items():
         monkeypatch.setenv(variable, value)
-    monkeypatch.setattr(perfd.client._default, "_session", None)
+    monkeypatch.setattr(perfd.client._default, "session", None)
     monkeypatch.setattr(perfd.client._default, "_init_arguments", {})
     yield lambda: wait_for(lambda: (view := daemon.runs()[name])["state"] == "finished" and view)
     perfd.client.finish()

@@ -29,7 +29,7 @@ TRAINER = """
     import perfd, time
     while not perfd.client.stats():
         time.sleep(0.01)
-    print(perfd.client._default.current_session().recorder.snapshot().stages[0].done)
+    print(perfd.client._default.session.recorder.snapshot().stages[0].done)
     class Failing(transformers.TrainerCallback):
         def on_epoch_end(self, *_, **__):
             raise MemoryError

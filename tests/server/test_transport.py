@@ -69,7 +69,7 @@ def test_a_trainer_reaches_a_daemon_behind_tls_only_if_it_trusts_the_certificate
 def test_no_token_is_written_anywhere(serve):
     daemon = serve("--token", "s3cret", "--allow-from", "10.0.0.0/8")
     written = [daemon.post(snapshot("job", 1), Authorization="Bearer s3cret-too")]
-    code = f"{TRAINER}; print(perfd.client._default.current_session().options)"
+    code = f"{TRAINER}; print(perfd.client._default.session.options)"
     for token in ("s3cret", "s3cret-too", "s3cret with spaces"):
         result = run_python(code, {**ENV, "PERFD_URL": daemon.url, "PERFD_TOKEN": token})
         written += [result.stdout, result.stderr]

@@ -29,18 +29,23 @@ class Device:
 CPU = Device("cpu")
 
 
+def active_accelerator() -> str | None:
+    """Return the kind of accelerator that torch has initialised. This only reads torch's flags."""
+    modules = getattr(sys.modules.get("torch"), "__dict__", {})
+    active = (kind for kind in ACCELERATORS if getattr(modules.get(kind), "is_initialized", bool)())
+    return next(active, None)
+
+
 def find_device(rank_info: RankInfo, count: int, environ: Environ) -> Device:
     """Find the device. Call it on the training thread, since each thread has a current device."""
+    visible = environ.get("CUDA_VISIBLE_DEVICES")
+    uuids = _visible_uuids(visible or "", rank_info, count)
     torch = sys.modules.get("torch")
     if torch is None:
-        visible = environ.get("CUDA_VISIBLE_DEVICES")
-        return CPU if visible in ("", "-1") else Device(uuids=_uuids(visible, rank_info, count))
-    for kind in ACCELERATORS:
-        backend = vars(torch).get(kind)
-        if backend is not None and getattr(backend, "is_initialized", bool)():
-            uuids = _uuids(environ.get("CUDA_VISIBLE_DEVICES"), rank_info, count)
-            return _from_torch(backend, count, uuids) if kind == "cuda" else _named(backend)
-    return CPU
+        return CPU if visible in ("", "-1") else Device(uuids=uuids)
+    if (kind := active_accelerator()) is None:
+        return CPU
+    return _from_torch(torch.cuda, count, uuids) if kind == "cuda" else _named(getattr(torch, kind))
 
 
 def allocator_bytes(device: Device) -> dict[str, float]:
@@ -76,10 +81,8 @@ def _from_torch(cuda: Any, count: int, fallback_uuids: tuple[str, ...]) -> Devic
     return Device(name, uuids or fallback_uuids, units, cuda, tuple(indices))
 
 
-def _uuids(visible: str | None, rank_info: RankInfo, count: int) -> tuple[str, ...]:
+def _visible_uuids(visible: str, rank_info: RankInfo, count: int) -> tuple[str, ...]:
     """Return this rank's visible devices if they are UUIDs. Indices differ between containers."""
-    if not visible:
-        return ()
     entries = [entry.strip() for entry in visible.split(",")]
     if len(entries) > count:
         local_rank = 0 if rank_info.world_size == 1 else rank_info.local_rank

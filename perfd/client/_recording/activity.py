@@ -1,7 +1,5 @@
 """Assigns each moment of a process's time to one activity. Time is an argument."""
 
-from dataclasses import replace
-
 from perfd.protocol import STALL_AFTER_SECONDS, START_LIMIT_SECONDS, Activity, TimeSpent
 
 _NAMED: dict[str, Activity] = {"data": "data", "eval": "eval", "checkpoint": "checkpoint"}
@@ -42,14 +40,9 @@ class ActivityTimer:
     def end_interval(self, now: float, usual_gap: float) -> TimeSpent:
         """Turn the undecided time into a step or a stall. Return the totals up to now."""
         spent = self._up_to(now)
-        is_long = now - self.interval_began_at > self.stall_after
-        stall = self._stall_in(spent.undecided, usual_gap) if is_long else 0.0
-        self._spent = replace(
-            spent,
-            step=spent.step + spent.undecided - stall,
-            stalled=spent.stalled + stall,
-            undecided=0.0,
-        )
+        if now - self.interval_began_at > self.stall_after:
+            spent = spent.moved(self._stall_in(spent.undecided, usual_gap), "undecided", "stalled")
+        self._spent = spent.moved(spent.undecided, "undecided", "step")
         self.since = self.interval_began_at = now
         return self._spent
 

@@ -83,7 +83,7 @@ class Aggregate:
 
     def totals(self, now: float, dropped_counts: int, *, is_final: bool = False) -> ProcessTotals:
         """Return the process's own totals. With `is_final`, no report will follow."""
-        total = self.work.total
+        total = self.work.latest
         return ProcessTotals(
             spent=self._spent(now, is_final),
             has_reported=self.reported_at is not None,
@@ -113,7 +113,7 @@ class Aggregate:
         counts: Counts = report.counts
         if self._previous is not None:
             counts, self._previous = work_between(self._previous, counts), counts
-        else:
+        elif self.totals_detector.rising:
             self.totals_detector = self.totals_detector.after(counts)
         if report.compute is not None and self.work.warmup_end is not None:
             _, _, flops, _, padding_flops, recompute_flops, _ = counts

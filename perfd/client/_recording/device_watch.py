@@ -1,15 +1,17 @@
 """Keeps what is known of the trainer's device up to date, on the training thread."""
 
+import contextlib
 import math
+import sys
 from collections.abc import Callable
 
 from perfd.calibration import Measurement
-from perfd.client._environment.device import CPU, Device
+from perfd.client._environment.device import CPU, Device, active_accelerator
 from perfd.client._log import WarnOnce
 
 ReadAllocator = Callable[[Device], dict[str, float]]
 
-_SEARCH_SECONDS = 1.0
+_IDLE_SECONDS = 30.0  # between updates while there is no allocator to read
 
 
 class DeviceWatch:
@@ -23,6 +25,7 @@ class DeviceWatch:
         interval_seconds: float,
         log: WarnOnce,
     ) -> None:
+        self.due_at = -math.inf  # call `update` at the first report from this time on
         self.device = Device()
         self.allocator_bytes: dict[str, float] = {}
         self.read_allocator = read_allocator
@@ -30,18 +33,26 @@ class DeviceWatch:
         self._measurement = measurement
         self._interval_seconds = interval_seconds
         self._log = log
-        self._search_at = self._read_at = -math.inf
+        self._had_torch = False  # at the latest search
 
     def update(self, now: float) -> Device:
-        if now >= self._search_at:
-            self._search(now)
-        if now >= self._read_at:
-            self._read_at = now + self._interval_seconds
-            try:
-                self.allocator_bytes = self.read_allocator(self.device)
-            except Exception:  # a pluggable allocator has no figures
-                self.allocator_bytes = {}
+        if not self._is_final:
+            self._search()
+        try:
+            self.allocator_bytes = self.read_allocator(self.device)
+        except Exception:  # a pluggable allocator has no figures
+            self.allocator_bytes = {}
+        self.due_at = now + (self._interval_seconds if self.allocator_bytes else _IDLE_SECONDS)
         return self.device
+
+    def notice_changes(self) -> None:
+        """Ask for a new search if torch or an accelerator has come up. Any thread may call this."""
+        if self._is_final:
+            return
+        with contextlib.suppress(Exception):  # the search will meet this error too, and log it
+            if active_accelerator() is None and self._had_torch == ("torch" in sys.modules):
+                return
+        self.due_at = -math.inf
 
     @property
     def measurement(self) -> Measurement | None:
@@ -49,20 +60,21 @@ class DeviceWatch:
         measured = self._measurement
         return measured if measured and self.device.name in (None, measured.device_name) else None
 
-    def _search(self, now: float) -> None:
-        """Look for the device. An accelerator may come up after the first report."""
-        self._search_at = now + _SEARCH_SECONDS
+    def _search(self) -> None:
+        """Look for the device. An accelerator may still come up after the first report."""
+        self._had_torch = "torch" in sys.modules
         try:
             self.device = self._find_device()
         except Exception as error:
-            # Named, so that the daemon does not guess instead.
-            self.device, self._search_at = Device("unknown"), math.inf
+            self.device = Device("unknown")  # named, so that the daemon does not guess instead
             self._log.unexpected("finding the device", error)
-        if self.device.name not in (None, CPU.name):
-            self._search_at = math.inf
         if self._measurement and not self.measurement:
             self._log.warn(
                 "measured",
                 f"the peak was measured on {self._measurement.device_name}, and is not used while "
                 f'this rank trains on {self.device.name}. For the CPU, say device_name="cpu"',
             )
+
+    @property
+    def _is_final(self) -> bool:
+        return self.device.name not in (None, CPU.name)

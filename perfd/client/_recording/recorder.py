@@ -52,7 +52,6 @@ class Recorder:
         self._clock = clock
         self._resident_bytes = resident_bytes
         self._attention = options.attention
-        self._has_reported = False
 
         self._client_id = os.urandom(12).hex()  # not `random`: trainers seed it alike
         self._sequence = itertools.count()
@@ -68,10 +67,10 @@ class Recorder:
     def report(self, values: Sequence[Any]) -> None:
         """Record one report. `values` are the caller's own, in the order of counts.NAMES."""
         now, timer = self._clock(), self._compute
-        timer.device = self.watch.update(now)
-        if not self._has_reported:
-            self._attention = self._attention or _convention_of(values[FLOPS])
-            self._has_reported = True
+        if now >= self.watch.due_at:
+            if timer.device is None:  # the first report
+                self._attention = self._attention or _convention_of(values[FLOPS])
+            timer.device = self.watch.update(now)
         counts = self._counts.read(values)
         compute = timer.end_interval(now) if timer.is_in_use else None
         self._events.append((Aggregate.on_report, now, counts, compute))
@@ -134,6 +133,7 @@ class Recorder:
         self._client_id, self._sequence = earlier._client_id, earlier._sequence
 
     def snapshot(self, status: Status = "running") -> Snapshot:
+        self.watch.notice_changes()
         # Read in the reverse order of writing. Then a snapshot that has work also has the device
         # and the final identity, and no time in it lies after `now`.
         resumed, folded = self.resume.resumed, self._events.fold()

@@ -34,7 +34,7 @@ class RunningTotals:
         self._step_took = 0.0
 
         # The totals since the client started, as they stood at certain reports.
-        self._latest = self._origin = self._boundary = self._stretch_start = self._anchor = _ZERO
+        self.latest = self._origin = self._boundary = self._stretch_start = self._anchor = _ZERO
 
         # The longest gap of each group of whole steps: a burst's short gaps then do not count.
         self._gaps: tuple[float, ...] = ()
@@ -59,11 +59,11 @@ class RunningTotals:
 
     @property
     def total(self) -> Work:
-        return Work(**{name: getattr(self._latest, name) for name in _WORK_FIELDS})
+        return Work(**{name: getattr(self.latest, name) for name in _WORK_FIELDS})
 
     @property
     def timed(self) -> TimedWork | None:
-        return self._since_warmup(self._latest) if self.warmup_end else None
+        return self._since_warmup(self.latest) if self.warmup_end else None
 
     @property
     def last_step(self) -> LastStep | None:
@@ -83,7 +83,7 @@ class RunningTotals:
         self, work: Counts, gap: float, rise: int, step_seconds: float, spent: TimeSpent
     ) -> None:
         tokens, flops, padding_tokens, padding_flops, recompute_flops, samples = work
-        before = self._latest
+        before = self.latest
         if flops is None and tokens == 0 and before.flops:
             flops = 0  # an idle interval: no tokens, so no FLOPs
 
@@ -97,7 +97,7 @@ class RunningTotals:
             flops = padding_flops = recompute_flops = flops_gap = 0
             self.flops_incomplete |= tokens > 0
 
-        self._latest = TimedWork(
+        self.latest = TimedWork(
             tokens=before.tokens + tokens,
             flops=before.flops + flops,
             padding_tokens=before.padding_tokens + (padding_tokens or 0),
@@ -137,7 +137,7 @@ class RunningTotals:
 
     def _end_warmup(self, now: float, spent: TimeSpent) -> None:
         self.warmup_end = (now, spent)
-        self._origin = self._boundary = self._stretch_start = self._anchor = self._latest
+        self._origin = self._boundary = self._stretch_start = self._anchor = self.latest
         self._boundary_at = self._anchor_at = self._group_began_at = now
 
     def _step_is_stuck(self, now: float) -> bool:
@@ -151,8 +151,8 @@ class RunningTotals:
         if now - self._anchor_at >= _SHORTEST_STRETCH_SECONDS:
             long_step = now - self._boundary_at >= _SHORTEST_STRETCH_SECONDS
             self._stretch_start = self._boundary if long_step else self._anchor
-            self._anchor, self._anchor_at = self._latest, now
-        self._boundary, self._boundary_at = self._latest, now
+            self._anchor, self._anchor_at = self.latest, now
+        self._boundary, self._boundary_at = self.latest, now
         if now - self._group_began_at >= _GAP_GROUP_SECONDS:
             self._gaps = (*self._gaps, self._longest_gap)[-_GAP_GROUPS:]
             self._longest_gap, self._group_began_at = 0.0, now
