@@ -1,6 +1,7 @@
 """Plays ranks against a real server, each on a connection of its own, and watches its process."""
 
 import contextlib
+import gzip
 import http.client
 import itertools
 import resource
@@ -18,6 +19,10 @@ from benchmarks.ranks import INTERVAL
 from tests.support.processes import Served
 
 SCRAPE_SECONDS = 15
+PROMETHEUS_HEADERS = {
+    "Accept": "application/openmetrics-text; version=1.0.0",
+    "Accept-Encoding": "gzip",
+}
 
 
 def cpu_seconds(pid):
@@ -119,8 +124,8 @@ class Scraper(threading.Thread):
             if self._stopped.wait(first_at + number * SCRAPE_SECONDS - time.monotonic()):
                 return
             began_at = time.monotonic()
-            self._connection.request("GET", "/metrics")
-            self.text = self._connection.getresponse().read()
+            self._connection.request("GET", "/metrics", headers=PROMETHEUS_HEADERS)
+            self.text = gzip.decompress(self._connection.getresponse().read())
             self.scrapes.append((began_at, time.monotonic()))
 
     def stop(self):

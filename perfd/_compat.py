@@ -93,9 +93,9 @@ def _decays(stages: Any, snapshot: Any) -> Iterator[str]:
 
 
 def _families(scrape: Any) -> Iterator[bytes]:
-    first, *others = _get("perfd.metrics.exposition:render")(scrape).split(b"\n# HELP ")
-    for family in (first, *(b"# HELP " + each for each in others)):
-        yield family.removesuffix(b"\n") + b"\n"
+    exposition = _get("perfd.metrics.exposition")
+    for family in exposition.collect(scrape):
+        yield exposition.generate_latest(exposition._Collected([family]))
 
 
 class _Times(TimeSpent):

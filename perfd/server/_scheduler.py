@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 from fastapi import Request, Response
@@ -34,23 +33,12 @@ class CooperativeScheduler:
         self._one_reader = asyncio.Lock()
         self._tasks: set[asyncio.Task[Any]] = set()  # the loop keeps only weak references
 
-    async def answer(
-        self,
-        request: Request,
-        work: Incremental[Any],
-        encode: Callable[[Any], Response] | None = None,
-    ) -> Response:
-        """Answer a read. Reads run one at a time, so that many take no more memory than one.
-
-        `work` gives the response, or the argument of `encode`. `encode` runs on another thread,
-        so it must not use the ledger.
-        """
+    async def answer(self, request: Request, work: Incremental[Response]) -> Response:
+        """Answer a read. Reads run one at a time, so that many take no more memory than one."""
         async with self._one_reader:
             if await request.is_disconnected():  # the reader has stopped waiting
                 return Response()
-            result = await _run_in_turns(work)
-            response: Response = await asyncio.to_thread(encode, result) if encode else result
-            return response
+            return await _run_in_turns(work)
 
     def start(self, work: Incremental[_Result]) -> asyncio.Task[_Result]:
         """Run work in the background."""

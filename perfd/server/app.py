@@ -60,6 +60,7 @@ def create_app(
         docs_url=None,
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
+        telemetry={"tracing": False, "metrics": False, "logs": False},
     )
     app.refusals, scheduler = Counter(dict.fromkeys(LIMITS, 0)), CooperativeScheduler()
     app.receiver = receiver = Receiver(
@@ -123,21 +124,18 @@ def create_app(
 
         return await scheduler.answer(request, work())
 
-    def read_scrape() -> Incremental[Scrape]:
+    def scrape(accept: str, accept_encoding: str) -> Incremental[Response]:
         views = yield from ledger.build_views(clock(), with_ranks=not settings.no_rank_metrics)
-        counts = dict(receiver.results), dict(app.refusals), ledger.detector_errors
-        return Scrape(views, shown_node(), *counts)
+        data = Scrape(views, shown_node(), receiver.results, app.refusals, ledger.detector_errors)
+        body, headers = yield from exposition.negotiate(data, accept, accept_encoding)
+        return Response(body, headers=headers)
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def get_metrics(request: Request) -> Response:
         """Every metric, as Prometheus text or OpenMetrics. It is gzipped if you accept that."""
         accepted = [request.headers.get(name, "") for name in ("accept", "accept-encoding")]
 
-        def encode(scrape: Scrape) -> Response:
-            body, headers = exposition.negotiate(scrape, *accepted)
-            return Response(body, headers=headers)
-
-        return await scheduler.answer(request, read_scrape(), encode)
+        return await scheduler.answer(request, scrape(*accepted))
 
     @app.head(protocol.HEALTH_PATH, include_in_schema=False)
     @app.get(protocol.HEALTH_PATH, response_model=Health)
