@@ -275,7 +275,7 @@ class Snapshot(_Strict):
     run: str = described("The run's name, the same on all its ranks.", min_length=1)
     client_id: str = described("Random, and new for every process.", min_length=1)
     sequence: int = described(
-        "Rises with every snapshot. One that is not above the last heard is ignored.",
+        "Rises with every snapshot. One that is not above the last received is ignored.",
         ge=0,
         le=MAX_INTEGER,
     )

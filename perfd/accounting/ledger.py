@@ -200,9 +200,8 @@ class Ledger:
         return now + self._unix_offset
 
     def history(self, name: str, now: float) -> list[Point]:
-        return (
-            self._runs[name].recent_rates.points(self.unix_time(now)) if name in self._runs else []
-        )
+        run = self._runs.get(name)
+        return run.recent_rates.points(self.unix_time(now)) if run else []
 
     def sources(self, name: str, now: float) -> list[ProcessExport]:
         return sources_of(self._runs[name], now) if name in self._runs else []

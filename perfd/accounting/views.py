@@ -29,7 +29,7 @@ class Finding:
 
 @dataclass(frozen=True, kw_only=True)
 class Rates:
-    """For all of the run's devices, scaled from the ranks heard. Null is unknown."""
+    """For all of the run's devices, scaled from the ranks that report here. Null is unknown."""
 
     mfu_ratio: float | None = described("Model FLOPs over capacity.", None)
     hfu_ratio: float | None = described("MFU plus reported padding and recomputation.", None)
@@ -43,7 +43,7 @@ class Rates:
 
 @dataclass(frozen=True, kw_only=True)
 class Overall(Rates):
-    """The rates since warm-up, over every attempt heard. They outlast the run's ranks."""
+    """The rates since warm-up, over all known attempts. They stay after the ranks end."""
 
     tokens_per_second_without_checkpoints: float | None = None
     tokens_per_day: float | None = None
@@ -92,7 +92,7 @@ class Figures(Rates):
 
 @dataclass(kw_only=True)
 class Counters:
-    """Sums over the ranks heard by this daemon. They only rise."""
+    """Sums over the ranks that report to this daemon. They only rise."""
 
     tokens: float = 0.0
     padding_tokens: float = 0.0

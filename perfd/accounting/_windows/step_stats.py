@@ -145,7 +145,7 @@ def _summarize(blocks: _Columns, spikes: int) -> StepSummary:
     computing = _known(blocks.compute_ratio) if speed else ()
     # An epoch's end or one slow read is no slow loader.
     waited, steady_seconds = _steady_sums(blocks.data_seconds, blocks.seconds, spikes)
-    # One block more, since a peer that waits for these pauses may have been heard first.
+    # One block more, since a peer that waits for these pauses may have reported first.
     paused, calm_seconds = _steady_sums(blocks.paused_seconds, blocks.seconds, spikes - 1)
     return StepSummary(
         flops_per_step=Level.of(blocks.flops_per_step),
