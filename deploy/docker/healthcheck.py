@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from perfd.client._http import Connection, DaemonError
+from perfd.client._transport import Connection, DaemonError
 from perfd.protocol import HEALTH_PATH
 from perfd.server.settings import read_settings
 

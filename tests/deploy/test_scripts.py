@@ -21,3 +21,9 @@ def test_shellcheck_accepts_the_scripts():
     require("shellcheck")
     result = run(["shellcheck", DEPLOY / "slurm/train.sbatch", DEPLOY / "docker/entrypoint.sh"])
     assert result.returncode == 0, result.stdout
+
+
+def test_the_images_health_check_finds_a_daemon(daemon):
+    script = ROOT / "deploy/docker/healthcheck.py"
+    result = run([sys.executable, script], {"PERFD_LISTEN": daemon.address})
+    assert (result.returncode, result.stderr) == (0, "")
