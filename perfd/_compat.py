@@ -110,6 +110,9 @@ class _Times(TimeSpent):
     def __getitem__(self, index: int) -> float:
         return self.values()[index]
 
+    def __len__(self) -> int:
+        return len(self.values())
+
     _replace = replace
 
     @classmethod
@@ -261,31 +264,40 @@ _MEMBERS: dict[str, dict[str, Any]] = {
     "perfd.server.receiving:Receiver": {"receive": _receive},
 }
 
-# Old keyword arguments, by their function.
+# Old names of parameters, by their new names.
 _KEYWORDS = {
-    f"{_A}.ledger:Ledger.ingest": {"rating": "device_peak"},
-    "perfd.server.app:create_app": {"rater": "resolver"},
-    "perfd.server.receiving:Receiver.__init__": {"rater": "resolver", "turns": "scheduler"},
+    "device_peak": "rating",
+    "least_drop": "least_fall",
+    "pausing_rank": "marker",
+    "process": "member",
+    "processes": "members",
+    "reporting_ranks": "speakers",
+    "resolver": "rater",
+    "scheduler": "turns",
 }
 
 
 def forward(module_name: str) -> None:
     """Give a module its old names back. Call it on the module's last line."""
     module = sys.modules[module_name]
-    vars(module)["__getattr__"] = functools.partial(_look_up, module_name)
+    _add_old_names(module)
+    _accept_old_keywords(module)
     if not any(isinstance(finder, _OldModuleFinder) for finder in sys.meta_path):
         sys.meta_path.append(_OldModuleFinder())
+    for path, members in _MEMBERS.items():
+        if path.startswith(module_name) and path.partition(":")[0] in sys.modules:
+            kind = _get(path)
+            for old, new in members.items():
+                setattr(kind, old, _alias(kind, new) if isinstance(new, str) else new)
 
-    def is_loaded(path: str) -> bool:
-        return path.startswith(module_name) and path.partition(":")[0] in sys.modules
 
-    for path in filter(is_loaded, _MEMBERS):
-        for old, new in _MEMBERS[path].items():
-            setattr(_get(path), old, _alias(_get(path), new) if isinstance(new, str) else new)
-    for path in filter(is_loaded, _KEYWORDS):
-        where, _, name = path.replace(":", ":.").rpartition(".")
-        owner = _get(where.replace(":.", ":"))
-        setattr(owner, name, _with_old_keywords(_get(path), _KEYWORDS[path]))
+def _add_old_names(module: ModuleType) -> None:
+    names, old = vars(module), list(_RENAMED.get(module.__name__, ()))
+    successor = vars(sys.modules[_MOVED.get(module.__name__, module.__name__)])
+    public = [name for name in successor if not name.startswith("_")]
+    names["__all__"] = [*names.get("__all__", public), *old]
+    names["__dir__"] = lambda: sorted({*names, *names["__all__"]})
+    names["__getattr__"] = functools.partial(_look_up, module.__name__)
 
 
 def _look_up(module_name: str, name: str) -> Any:
@@ -297,25 +309,32 @@ def _look_up(module_name: str, name: str) -> Any:
         return _get(target if ":" in target else f"{successor}:{target}")
     if f"{module_name}.{name}" in _MOVED:
         return importlib.import_module(f"{module_name}.{name}")
-    if module_name in _MOVED:
-        names = vars(importlib.import_module(successor))
-        if name == "__all__":
-            return [each for each in (*names, *_RENAMED.get(module_name, ())) if each[0] != "_"]
-        if name in names and not name.startswith("__"):
-            return names[name]
+    if name in (names := vars(sys.modules[successor])) and not name.startswith("__"):
+        return names[name]
     raise AttributeError(f"module {module_name!r} has no attribute {name!r}")
 
 
 def _alias(kind: type, name: str) -> Any:
-    attribute = inspect.getattr_static(kind, name, None)
-    if inspect.isfunction(attribute):
-        return attribute
+    if inspect.isfunction(getattr(kind, name, None)):
+        return lambda self, *args, **kwargs: getattr(self, name)(*args, **kwargs)
     return property(
         lambda self: getattr(self, name), lambda self, value: setattr(self, name, value)
     )
 
 
-def _with_old_keywords(function: Callable[..., Any], new_names: dict[str, str]) -> Any:
+def _accept_old_keywords(module: ModuleType) -> None:
+    """Wrap the module's public functions and methods that have a renamed parameter."""
+    own = [each for each in vars(module).values() if inspect.isclass(each)]
+    for owner in (module, *(kind for kind in own if kind.__module__ == module.__name__)):
+        for name, function in list(vars(owner).items()):
+            is_public = name == "__init__" or not name.startswith("_")
+            if is_public and inspect.isfunction(function) and not hasattr(function, "__wrapped__"):
+                parameters = inspect.signature(function).parameters
+                if renamed := {old: new for new, old in _KEYWORDS.items() if new in parameters}:
+                    setattr(owner, name, _with_keywords(function, renamed))
+
+
+def _with_keywords(function: Callable[..., Any], new_names: dict[str, str]) -> Any:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **{new_names.get(key, key): v for key, v in kwargs.items()})
@@ -330,4 +349,5 @@ class _OldModuleFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return importlib.machinery.ModuleSpec(name, self) if name in _MOVED else None
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__getattr__"] = functools.partial(_look_up, module.__name__)
+        _accept_old_keywords(importlib.import_module(_MOVED[module.__name__]))
+        _add_old_names(module)

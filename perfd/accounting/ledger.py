@@ -7,6 +7,7 @@ import weakref
 from collections import OrderedDict
 from typing import Literal, NamedTuple
 
+from perfd._compat import forward
 from perfd.accounting._incremental import Incremental, run_to_end
 from perfd.accounting._state.attempts import RankProcess
 from perfd.accounting._state.counters import CounterDeltas
@@ -257,3 +258,6 @@ class Ledger:
 
 def _position(snapshot: Snapshot) -> tuple[str, int, int]:
     return snapshot.run, snapshot.rank, snapshot.world_size
+
+
+forward(__name__)

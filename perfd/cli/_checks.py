@@ -10,7 +10,7 @@ from dataclasses import fields
 from typing import Any, Literal, NamedTuple
 
 from perfd._version import __version__
-from perfd.accounting._kinds import IMPLAUSIBLE_MFU
+from perfd.accounting._kinds import IMPLAUSIBLE_MFU, KINDS
 from perfd.accounting._summary.reasons import NO_FLOPS, TOO_EARLY
 from perfd.client._environment.identity import identify
 from perfd.client._environment.run_name import shown_default_name
@@ -150,13 +150,21 @@ def _run(run: dict[str, Any]) -> Check:
     if run["mfu_ratio"] is not None:
         return Check("ok", f"{start}, at an MFU of {run['mfu_ratio']:.1%}.")
     reason = run["absent"]["mfu_ratio"]
-    code = run.get("absent_codes", {}).get("mfu_ratio")  # an older daemon sends none
+    code = run["absent_codes"]["mfu_ratio"] if "absent_codes" in run else _infer_code(run)
     if run["state"] == "starting" or code == TOO_EARLY.code:
         return Check("note", f"{start}. {reason}")
     what, fix = _cause_and_fix(reason)
     if code == NO_FLOPS.code:
         fix = f"Pass report() its flops; perfd.flops counts them. {fix}"
     return Check("FAIL", f"{start}, without an MFU. {what}.", fix or "Look again shortly.")
+
+
+def _infer_code(run: dict[str, Any]) -> str:
+    """Work out why a live run has no MFU, for an older daemon that sends no codes."""
+    if run["tokens_per_second"] is not None and run["model_flops_per_second"] is None:
+        return NO_FLOPS.code
+    withholding = [name for name, kind in KINDS.items() if kind.withholds_mfu]
+    return next((f["kind"] for f in run["findings"] if f["kind"] in withholding), TOO_EARLY.code)
 
 
 def _cause_and_fix(message: str) -> tuple[str, str]:

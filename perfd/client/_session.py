@@ -84,6 +84,8 @@ class Session:
         self.report((step, *{**_ABSENT, **counts}.values()), from_callback=True)
 
     def begin_pause(self, name: str) -> End:
+        if self._is_muted:
+            return lambda: None
         self.recorder.begin_pause(name)
         return self._unless_forked(partial(self.recorder.end_pause, name))
 
@@ -92,10 +94,10 @@ class Session:
         return self._unless_forked(self.recorder.end_compute)
 
     def pause(self, name: str) -> TimedBlock:
-        return TimedBlock(partial(self.begin_pause, name))
+        return TimedBlock(lambda: self.begin_pause(name))
 
     def timed(self, loader: Loader) -> Loader:
-        return timed(loader, partial(self.begin_pause, "data"))
+        return timed(loader, lambda: self.begin_pause("data"))  # deepcopy leaves a lambda alone
 
     def progress(self, stage: str, done: Any, total: Any = None) -> None:
         if not (self._is_muted or self._has_ended):

@@ -104,15 +104,18 @@ def test_a_launchers_variables_that_would_be_ignored_are_named(daemon):
 
 
 @pytest.mark.parametrize(
-    ("code", "verdict", "fix"),
+    ("fields", "verdict", "fix"),
     [
-        ("too_early", "note", ""),
-        ("no_flops", "FAIL", "Pass report()"),
-        (None, "FAIL", "Look again"),
+        ({"absent_codes": {"mfu_ratio": "too_early"}}, "note", ""),
+        ({"absent_codes": {"mfu_ratio": "no_flops"}}, "FAIL", "Pass report()"),
+        # An older daemon sends no codes.
+        ({}, "note", ""),
+        ({"tokens_per_second": 5}, "FAIL", "Pass report()"),
+        ({"findings": [{"kind": "duplicate_rank"}]}, "FAIL", "Look again"),
     ],
 )
-def test_it_goes_by_a_reasons_code_and_not_by_its_words(code, verdict, fix):
-    run = {"run": "job", "state": "running", "findings": [], "mfu_ratio": None}
-    codes = {"absent_codes": {"mfu_ratio": code}} if code else {}  # an older daemon has none
-    check = _checks._run({**run, "absent": {"mfu_ratio": "Some other words."}, **codes})
+def test_it_goes_by_a_reasons_code_and_not_by_its_words(fields, verdict, fix):
+    run = dict.fromkeys(("mfu_ratio", "tokens_per_second", "model_flops_per_second"))
+    run |= {"run": "job", "state": "paused", "findings": [], "absent": {"mfu_ratio": "New words."}}
+    check = _checks._run(run | fields)
     assert (check.verdict, check.fix.startswith(fix)) == (verdict, True)

@@ -91,6 +91,7 @@ def test_a_timed_loader_stands_in_for_the_loader(client):
     assert (len(timed), timed.batch_size) == (3, 2)
     assert [[batch.tolist() for batch in timed] for _ in range(2)] == [[[0, 1], [2, 3], [4, 5]]] * 2
     assert list(copy.copy(timed.dataset)) == list(range(6))
+    assert list(copy.deepcopy(client.timed([1, 2]))) == [1, 2]
     assert not client.timed([])
     assert client.timed(iter([]))
     assert list(pickle.loads(pickle.dumps(perfd.client.timed([1, 2]))).__wrapped__) == [1, 2]

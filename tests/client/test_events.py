@@ -13,6 +13,7 @@ from pytest import approx
 
 from perfd.client._recording.aggregate import Aggregate
 from perfd.client._recording.events import MAX_EVENTS
+from perfd.client._recording.totals import RunningTotals
 from perfd.client._transport import encode
 from perfd.flops._labelled import CausalFlops
 from perfd.server.intake import parse_snapshot
@@ -92,17 +93,31 @@ def test_a_fold_may_be_interrupted_at_any_call(is_raising):
                 rank.report(4, 1)
                 assert rank.state_dict()["tokens"] == 3001
 
+        was_raised = False
         sys.setprofile(handle)
         try:
             rank.recorder._events.fold()
         except Interrupt:
-            assert is_raising
+            was_raised = True
         finally:
             sys.setprofile(None)
         if next(points) <= chosen:
             break
+        assert was_raised == is_raising
         assert rank.recorder.snapshot().total.tokens == 3000 + (not is_raising)
     assert chosen > 100
+
+
+def test_an_event_that_cannot_be_folded_is_skipped_with_one_warning(sim, monkeypatch, caplog):
+    add = RunningTotals.add
+    monkeypatch.setattr(RunningTotals, "add", lambda *a: 1 / (a[2][1] != 13) and add(*a))
+    rank = sim.rank()
+    for step in range(3 * MAX_EVENTS):
+        rank.report(step, 13 if step == 5 else 1)
+    sim.wait(5)
+    assert (sim.view().trained_tokens, sim.view().trained_estimated) == (3 * MAX_EVENTS - 1, True)
+    (warning,) = caplog.messages
+    assert "ZeroDivisionError" in warning
 
 
 def test_no_call_imports_a_module(daemon):
@@ -168,7 +183,7 @@ def test_threads_that_report_and_pause_at_full_speed_lose_nothing(daemon):
             for n in range(20_000):
                 perfd.client.report(next(steps) // 3, 3, 1e6)
                 if n % 500 == 0:
-                    with perfd.client.pause("data"):
+                    with perfd.client.pause("eval"):
                         perfd.client.state_dict()
         threads = [threading.Thread(target=work) for _ in range(4)]
         for call in (threading.Thread.start, threading.Thread.join):

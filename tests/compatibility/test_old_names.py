@@ -32,6 +32,9 @@ def test_every_released_name_is_at_its_old_path(module):
     "statement",
     [
         "from perfd.accounting.spans import *; Span, Window",
+        "from perfd.devices.rating import *; Rater, Rating",
+        "from perfd.accounting.findings import *; causes",
+        "from perfd.accounting.pace import Pace; Pace(least_fall=0.5).add(1, 1)",
         "import perfd.accounting; perfd.accounting.figures.view_of",
         "from perfd.accounting import figures; figures.viewing",
         "from perfd.server.turns import GatheringSelector; GatheringSelector().close()",
@@ -73,9 +76,9 @@ def test_an_old_program_gets_its_figures():
     scrape = Scrape([view], NodeStatus(), {})
     assert b"".join(families(scrape)) == render(scrape)
 
-    run, member = Run("job", 0, Limits()), Member(sent, rating, Limits(), 20)
+    run, member = Run("job", 0, Limits()), Member(sent, rating=rating, limits=Limits(), now=20)
     run.admit(member)
-    run.hear(member)
+    run.hear(member=member)
     roster = roster_of(run, 20)
     assert (roster.speakers, member.heard_at, member.rating) == ([member], 20, rating)
     assert view_of(run, 20, 0).trained_tokens == 11 * 4096

@@ -33,6 +33,7 @@ class Aggregate:
         self.stages: Mapping[str, StageProgress] = {}
         self.totals_detector = TotalsDetector()
         self.reported_at: float | None = None
+        self.failed_events, self.last_failure = 0, ""  # for bugs in this class
         self._process_started_at = process_started_at
         self._latest_step: int | None = None  # ahead of `work.step` while counts are in flight
         self._previous: Counts | None = [None] * len(NAMES) if options.cumulative else None
@@ -92,7 +93,7 @@ class Aggregate:
             tokens=total.tokens,
             flops=total.flops,
             lacks_flops=self.work.flops_incomplete or (total.tokens > 0 and not total.flops),
-            is_exact=not (dropped_counts or self._waiting_reports),
+            is_exact=not (dropped_counts or self.failed_events or self._waiting_reports),
         )
 
     def _spent(self, now: float, is_final: bool) -> TimeSpent:

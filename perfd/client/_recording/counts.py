@@ -107,6 +107,9 @@ class CountReader:
         value = counts[index]
         if value is None and index >= FLOPS:
             return
+        if isinstance(value, int) and type(value) is not bool and 0 <= value <= _LIMITS[index]:
+            counts[index] = int(value)  # perfd.flops labels its integers with a subclass
+            return
         if value is UNKNOWN:
             self._drop(counts, index, None)
             return

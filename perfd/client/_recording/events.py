@@ -5,7 +5,7 @@ from typing import Any
 
 from perfd.client._recording.aggregate import Aggregate
 
-MAX_EVENTS = 1024
+MAX_EVENTS = 256  # few enough that folding them all takes only milliseconds
 
 Event = tuple[Any, ...]  # an `on_` method of Aggregate, and its arguments
 
@@ -32,12 +32,35 @@ class EventQueue:
         """Return the sum of all events so far, which the caller must not change."""
         with self._lock:
             before, events = self._aggregate, self._events[:]
-        after, count = before.copy(), len(events)
-        after.add_what_has_arrived()
-        for apply, *arguments in events:
-            apply(after, *arguments)
+        count = len(events)
+        try:
+            after = _apply(before, events)
+        except Exception:
+            after = _apply_each_that_works(before, events)
+            if after.failed_events == before.failed_events:
+                raise  # it did not repeat, so it came from the trainer's signal handler
         # Keep calls and loops out of this block: Python runs signal handlers at those points.
         with self._lock:
             if self._aggregate is before:  # else another fold has taken these events already
                 self._aggregate, self._events[:count] = after, ()
         return after
+
+
+def _apply(before: Aggregate, events: list[Event]) -> Aggregate:
+    after = before.copy()
+    after.add_what_has_arrived()
+    for apply, *arguments in events:
+        apply(after, *arguments)
+    return after
+
+
+def _apply_each_that_works(aggregate: Aggregate, events: list[Event]) -> Aggregate:
+    """Skip and count the events that fail, so that a bug in perfd cannot stop training."""
+    for some in ([], *([event] for event in events)):
+        try:
+            aggregate = _apply(aggregate, some)
+        except Exception as error:
+            aggregate = aggregate.copy()
+            aggregate.failed_events += 1
+            aggregate.last_failure = repr(error)
+    return aggregate

@@ -142,12 +142,7 @@ class Recorder:
         now, options, work = self._clock(), self._options, folded.work
         totals = folded.totals(now, self.dropped_counts, is_final=status != "running")
         given_peak = None if isinstance(options.peak_tflops, str) else options.peak_tflops
-        if name := folded.totals_detector.suspect:
-            self.log.warn(
-                "totals",
-                f"{name} has risen with every report. report() takes the work since the "
-                "previous call; for running totals use init(cumulative=True)",
-            )
+        self._warn_of(folded)
 
         def since(moment: float | None) -> float | None:
             return None if moment is None else now - moment
@@ -183,7 +178,7 @@ class Recorder:
             usual_gap_seconds=work.usual_gap if work.warmup_end else None,
             pause_seconds=since(folded.timer.paused_at),
             seconds_since_pause=since(folded.timer.resumed_at),
-            dropped_counts=self.dropped_counts,
+            dropped_counts=self.dropped_counts + folded.failed_events,
             flops_incomplete=work.flops_incomplete,
             total=work.total,
             timed=work.timed,
@@ -198,6 +193,17 @@ class Recorder:
             start_step=self.resume.start_step(totals),
             resumed=resumed and self.resume.join(resumed, totals, identity),
         )
+
+    def _warn_of(self, folded: Aggregate) -> None:
+        if name := folded.totals_detector.suspect:
+            self.log.warn(
+                "totals",
+                f"{name} has risen with every report. report() takes the work since the "
+                "previous call; for running totals use init(cumulative=True)",
+            )
+        if folded.failed_events:
+            problem = f"a bug in perfd has lost some calls: {folded.last_failure}"
+            self.log.warn("fold", f"{problem}. Training goes on, and the totals are estimates")
 
     def _inside(self, folded: Aggregate) -> tuple[Block | None, float | None]:
         """Return the kind of block that the host is in, and since when."""
