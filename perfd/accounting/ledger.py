@@ -93,7 +93,7 @@ class Ledger:
     ) -> Literal["accepted", "stale"]:
         """Count a snapshot, or raise InvalidSnapshotError or LimitError and change nothing."""
         check_alone(snapshot)
-        if now >= self._sweep_at:
+        if now >= self._sweep_at or self._is_hidden_from_reads(snapshot, now):
             self._sweep(now)
         process = self._processes.get(snapshot.client_id)
         if process is None:
@@ -229,6 +229,13 @@ class Ledger:
             run.keep(tombstone.attempt_number, tombstone.share.negated())
         run.admit(process)
         self._energy.settle(process, run.counters, now)
+
+    def _is_hidden_from_reads(self, snapshot: Snapshot, now: float) -> bool:
+        """Return whether the snapshot's process or run has expired since the latest sweep."""
+        if process := self._processes.get(snapshot.client_id):
+            return process.has_expired(now)
+        run = self._runs.get(snapshot.run)
+        return run is not None and all(each.has_expired(now) for each in run.processes.values())
 
     def _sweep(self, now: float) -> None:
         self._sweep_at = now + _SWEEP_SECONDS

@@ -86,7 +86,9 @@ class UnreliableNetwork(RuleBasedStateMachine):
     @invariant()
     def counters_never_fall_and_count_nothing_twice(self):
         views = self.sim.ledger.views(self.sim.now)
-        self.any_was_forgotten |= bool(self.sim.ledger._tombstones)
+        ledger = self.sim.ledger
+        expired = [each for each in ledger._processes.values() if each.has_expired(self.sim.now)]
+        self.any_was_forgotten |= bool(ledger._tombstones or expired)
         counters = {k: v for view in views for k, v in vars(view.counters).items() if v is not None}
         counters |= counters.pop("device_seconds", {})
         if not views:  # the run's series have ended; the next ones start anew

@@ -101,3 +101,14 @@ def test_no_reply_has_figures_from_before_a_long_gap_or_the_end(node):
 def test_the_reply_to_a_runs_only_process_includes_its_snapshot(node):
     assert [node.post(steps)["step"] for steps in (2, 3, 4)] == [3, 4, 5]
     assert node.post(5)["mfu_ratio"] == approx(0.4)
+
+
+def test_a_run_that_reads_have_shown_as_gone_starts_its_counters_anew(sim):
+    sim.train(ranks := sim.job(1), 5)
+    ranks[0].end()
+    sim.wait(299.75)
+    sim.rank(run="another")  # whose write looks for expired ranks, a moment too early
+    sim.wait(0.5)
+    assert sim.scrape()("local_tokens_total", run="job") is None
+    sim.job(1)
+    assert sim.scrape()("local_tokens_total", run="job") == 0
