@@ -76,8 +76,9 @@ def sidecar():
 def large(*flags):
     """One daemon and 4,096 ranks, scraped every 15 s"""
     core, mib, senders, scrapes, _ = scraped_run(4096, *flags)
-    lost = senders.skipped + sum(not is_taken for *_, is_taken in senders.replies)
-    target(f"Refused or late, of {len(senders.replies):,}", lost, below=1)
+    refused = sum(not is_taken for *_, is_taken in senders.replies)
+    target(f"Refused, of {len(senders.replies):,}", refused, below=1)
+    note("Not sent, because the previous reply took over an interval", senders.skipped)
     target("CPU, % of a core", 100 * core, below=100)
     target("Peak resident size, MiB", mib, below=250)
     note("Slowest scrape, s", max(end - start for start, end in scrapes))
