@@ -108,6 +108,7 @@ def _peers():
             "push_to_gateway": _prometheus(gateway),
         }
         provider.shutdown()
+        sink.shutdown()  # or its thread would spin on the closed socket
 
 
 @contextlib.contextmanager
