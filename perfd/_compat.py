@@ -337,7 +337,9 @@ def _accept_old_keywords(module: ModuleType) -> None:
 def _with_keywords(function: Callable[..., Any], new_names: dict[str, str]) -> Any:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **{new_names.get(key, key): v for key, v in kwargs.items()})
+        if kwargs:
+            kwargs = {new_names.get(key, key): value for key, value in kwargs.items()}
+        return function(*args, **kwargs)
 
     return call
 

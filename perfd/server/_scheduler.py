@@ -10,20 +10,29 @@ from perfd.accounting._incremental import Incremental
 
 _Result = TypeVar("_Result")
 _TURN_SECONDS = 0.15
+_LONGEST_TURN_SECONDS = 0.75  # well under the 5 s for which a client waits
 _LOOP_PASSES = 3  # a waiting snapshot needs these to be read, routed and answered
 
 
 async def _run_in_turns(work: Incremental[_Result]) -> _Result:
+    """Do the work in turns. A turn is as long as the other requests took since the last one.
+
+    So a flood of snapshots cannot delay a scrape until Prometheus gives up. A late snapshot loses
+    nothing, because the next one has the running totals.
+    """
+    others_took = 0.0
     while True:
-        until = time.thread_time() + _TURN_SECONDS
+        until = time.thread_time() + min(max(others_took, _TURN_SECONDS), _LONGEST_TURN_SECONDS)
         try:
             while time.thread_time() < until:
                 next(work)
         except StopIteration as end:
             result: _Result = end.value
             return result
+        paused_at = time.thread_time()
         for _ in range(_LOOP_PASSES):
             await asyncio.sleep(0)
+        others_took = time.thread_time() - paused_at
 
 
 class CooperativeScheduler:
