@@ -13,6 +13,7 @@ import threading
 import time
 from pathlib import Path
 
+import httptools
 import psutil
 
 from benchmarks.ranks import INTERVAL
@@ -61,6 +62,17 @@ def posting(body):
     return request("POST", "/api/v1/snapshots", "application/json", body)
 
 
+class _Reply:
+    """Reads one reply, which may arrive in several pieces."""
+
+    def __init__(self):
+        self.asked_at, self.is_whole = time.monotonic(), False
+        self.parser = httptools.HttpResponseParser(self)
+
+    def on_message_complete(self):
+        self.is_whole = True
+
+
 class Senders:
     """As the client does, each waits for its reply before it sends again."""
 
@@ -68,18 +80,18 @@ class Senders:
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
         self._address, self._sockets = address.split(":"), [None] * count
-        self._selector, self._sent_at = selectors.DefaultSelector(), {}
+        self._selector, self._awaited = selectors.DefaultSelector(), {}
         self.replies = []  # each one's time, its wait, and whether it was taken
         self.skipped = 0
 
     def send(self, index, data):
-        if index in self._sent_at:
+        if index in self._awaited:
             self.skipped += 1
             return
         if self._sockets[index] is None:
             self._sockets[index] = socket.create_connection(self._address)
             self._selector.register(self._sockets[index], selectors.EVENT_READ, index)
-        self._sent_at[index] = time.monotonic()
+        self._awaited[index] = _Reply()
         self._sockets[index].sendall(data)
 
     def receive(self, seconds):
@@ -87,11 +99,15 @@ class Senders:
             data, now = key.fileobj.recv(1 << 16), time.monotonic()
             if not data:
                 raise ConnectionError("the server has hung up")
-            if data.startswith(b"HTTP/"):
-                self.replies.append((now, now - self._sent_at.pop(key.data), data[9:10] == b"2"))
+            reply = self._awaited[key.data]
+            reply.parser.feed_data(data)
+            if reply.is_whole:
+                del self._awaited[key.data]
+                is_taken = reply.parser.get_status_code() // 100 == 2
+                self.replies.append((now, now - reply.asked_at, is_taken))
 
     def drain(self):
-        while self._sent_at:
+        while self._awaited:
             self.receive(1)
 
     def close(self):
