@@ -1,5 +1,6 @@
 """Every call becomes a queued event. It must not matter when, or where, the queue is folded."""
 
+import gc
 import math
 import pickle
 import sys
@@ -94,6 +95,7 @@ def test_a_fold_may_be_interrupted_at_any_call(is_raising):
                 assert rank.state_dict()["tokens"] == 3001
 
         was_raised = False
+        gc.disable()  # or the chosen call may be in a finalizer, where Python drops exceptions
         sys.setprofile(handle)
         try:
             rank.recorder._events.fold()
@@ -101,6 +103,7 @@ def test_a_fold_may_be_interrupted_at_any_call(is_raising):
             was_raised = True
         finally:
             sys.setprofile(None)
+            gc.enable()
         if next(points) <= chosen:
             break
         assert was_raised == is_raising
