@@ -15,10 +15,11 @@ _LOOP_PASSES = 3  # a waiting snapshot needs these to be read, routed and answer
 
 
 async def _run_in_turns(work: Incremental[_Result]) -> _Result:
-    """Do the work in turns. A turn is as long as the other requests took since the last one.
+    """Do the work in turns, and let other requests in between them.
 
-    So a flood of snapshots cannot delay a scrape until Prometheus gives up. A late snapshot loses
-    nothing, because the next one has the running totals.
+    Within its two bounds, a turn is as long as the other requests took since the last one. So a
+    scrape gets up to half of a busy core. A scrape that times out is lost, but a late snapshot is
+    not: the next one has the running totals.
     """
     others_took = 0.0
     while True:
