@@ -7,13 +7,17 @@ from operator import index
 from typing import get_args
 
 from perfd.flops import _families
+from perfd.flops._config import Config
 from perfd.flops._images import ImageCosts
 from perfd.flops._lora import Lora
 from perfd.flops._model import Attention, Model
 from perfd.flops._shapes import BlockShape, Language, Linear
 from perfd.flops._training import FREEZABLE, Pass, Plan, Recompute
 
-_WITH_LM_HEAD = re.compile("CausalLM|MaskedLM|LMHead|Generation|PreTraining|DoubleHeads")
+_WITH_LM_HEAD = re.compile(
+    "CausalLM|MaskedLM|LMHead|Generation|PreTraining|DoubleHeads|ChatGLMModel"
+)
+_MTP_KEYS = ("mtp_num_hidden_layers", "num_mtp_modules", "num_mtp_layers")
 _MOST_MTP_LAYERS = 100
 _EMBEDDED_INPUTS = ("language", "vision")
 
@@ -72,10 +76,8 @@ def from_config(
         names = whole.texts("architectures")
         is_ruled_out = plan.lora and plan.lora.rules_out_lm_head
         lm_head = not is_ruled_out and (not names or bool(_WITH_LM_HEAD.search(names[0])))
-    depth = text.size("num_nextn_predict_layers") if mtp is True else index(mtp)
-    if not 0 <= depth <= _MOST_MTP_LAYERS:
-        raise ValueError(f"mtp must be true, or from 0 to {_MOST_MTP_LAYERS}")
-    blocks = [*language.layers, *[language.head] * bool(lm_head), *_mtp_module(language) * depth]
+    blocks = [*language.before, *language.layers, *language.after, *[language.head] * bool(lm_head)]
+    blocks += _mtp_blocks(text, language, mtp)
 
     spared = _layer_numbers("no_recompute_layers", no_recompute_layers, language.layers)
     tower_blocks = tower.blocks if tower else ()
@@ -131,8 +133,21 @@ def _choose(name: str, given: Iterable[object], choices: Collection[str]) -> Non
             raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
 
 
-def _mtp_module(language: Language) -> list[BlockShape]:
-    """DeepSeek-V3's: the state and the next token's embedding go through a layer and the head."""
+def _mtp_blocks(text: Config, language: Language, mtp: bool | int) -> list[BlockShape]:
+    """Describe multi-token prediction as DeepSeek-V3 runs it.
+
+    At each depth, the state and the next token's embedding go through a layer and the head.
+    """
+    if mtp and not language.mtp_is_last_layer:
+        raise text.error(
+            "model_type",
+            f"is {text.get('model_type')!r}, and perfd has no formula for this model's multi-token "
+            "prediction layers. Leave out mtp to count the rest",
+        )
+    key = next(filter(text.get, _MTP_KEYS), "num_nextn_predict_layers")
+    depth = text.size(key) if mtp is True else index(mtp)
+    if not 0 <= depth <= _MOST_MTP_LAYERS:
+        raise ValueError(f"mtp must be true, or from 0 to {_MOST_MTP_LAYERS}")
     hidden = language.hidden_size
     joining = BlockShape([[Linear("eh_proj", 2 * hidden, hidden, "mlp")]])
-    return [joining, language.layers[-1], language.head]
+    return [joining, language.layers[-1], language.head] * depth

@@ -17,6 +17,10 @@ class ConfigError(ValueError):
     """A config cannot be read, or does not describe a model that can be counted."""
 
 
+class NoFormulaError(ConfigError):
+    """A config describes a model that has no formula. Running the model may still count it."""
+
+
 class Config:
     """As in transformers, a key that is absent takes its default, and one that is null does not."""
 
@@ -39,6 +43,13 @@ class Config:
 
     def get(self, key: str) -> Any:
         return self._values.get(key)
+
+    def has(self, key: str) -> bool:
+        """Return whether the key is there, even as null."""
+        return key in self._values
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(self._values)
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
         return Config({**defaults, **self._values}, self._where, self._path)
@@ -101,7 +112,23 @@ class Config:
         return bool(self.get(key))
 
     def unsupported(self, key: str, value: str) -> ConfigError:
-        return self.error(key, f"is {value}, which perfd has no formula for. {COUNT_INSTEAD}")
+        problem = f"is {value}, which perfd has no formula for. {COUNT_INSTEAD}"
+        return NoFormulaError(*self.error(key, problem).args)
+
+    def unknown_type(self, advice: str = "") -> ConfigError:
+        problem = f"is {self.get('model_type')!r:.60}, which has no formula. {COUNT_INSTEAD}"
+        return NoFormulaError(*self.error("model_type", problem + advice).args)
+
+    def expect(self, **values: Any) -> None:
+        """Raise if one of these keys asks for other work than transformers does, which ignores it.
+
+        Other trainers may follow the key, so neither count is safe.
+        """
+        for key, value in values.items():
+            if (given := self.get(key)) is not None and (given or None) != (value or None):
+                raise self.error(
+                    key, f"is {given!r:.60}, which transformers ignores and other code may follow"
+                )
 
     def refuse(self, *keys: str) -> None:
         """Raise if one of these keys is set. They change the FLOPs in ways that are not counted."""

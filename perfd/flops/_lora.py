@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from perfd.flops._config import Config
 from perfd.flops._shapes import Linear
 
-_EMBEDDINGS = ("embed_tokens", "wte", "embed_in", "word_embeddings", "tok_embeddings")
+_EMBEDDINGS = ("embed_tokens", "wte", "embed_in", "word_embeddings", "tok_embeddings", "embeddings")
 _TASKS_WITHOUT_LM_HEAD = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS", "FEATURE_EXTRACTION")
 # Those of Mixtral's experts and of GPT-NeoX's head, in transformers 4.
 _OLDER_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj", "embed_out": "lm_head"}
@@ -98,6 +98,8 @@ class Lora:
 
     def rank(self, linear: Linear, layer: int | None) -> int:
         """0 for a linear without an adapter."""
+        if not linear.is_module:
+            return 0
         name = linear.name
         for prefix, replacement in self._prefixes.items():
             if linear.name.startswith(prefix):

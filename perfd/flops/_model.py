@@ -40,6 +40,15 @@ class Model:
             return cost.parts.total(), pair, cost.windowed_pair // halves
 
         self._rates, self._recompute_rates = rates(reading.model), rates(reading.recomputed)
+        # Attention over chunks or compressed keys: a document's pairs, and the two rates of a pair.
+        self._sparse = [
+            (
+                pattern.twice_causal_pairs if halves == 2 else pattern.full_pairs,
+                flops // halves,
+                reading.recomputed.sparse_pairs[pattern] // halves,
+            )
+            for pattern, flops in reading.model.sparse_pairs.items()
+        ]
 
     def __repr__(self) -> str:
         return f"<perfd.flops.Model {self.model_type}, {self.attention} attention>"
@@ -49,12 +58,13 @@ class Model:
         return sum(self.by_part(seq_len).values())
 
     def by_part(self, seq_len: int) -> dict[str, float]:
-        """`per_token`, as attention_scores, attention_projections, mlp, experts and head."""
+        """Split `per_token` into attention_scores, attention_projections, mlp, head and more."""
         if index(seq_len) < 1:
             raise ValueError("seq_len must be 1 or more")
         _, pair, windowed = self._rates
         length = int(seq_len)
-        scores = (pair * length**2 - windowed * self._beyond(length) ** 2) / length
+        sparse = sum(rate * pairs(length) for pairs, rate, _ in self._sparse)
+        scores = (pair * length**2 - windowed * self._beyond(length) ** 2 + sparse) / length
         return {"attention_scores": scores, **{k: float(v) for k, v in self._parts.items()}}
 
     def batch(
@@ -67,7 +77,7 @@ class Model:
                 the counts are then tensors too.
             padded_to: Each document was run as a row of this many positions.
             padding: Positions of padding at the ends of packed rows.
-            images: Their number for llava and gemma3. For Qwen-VL, a (t, h, w) grid for each.
+            images: Their number for llava, gemma3 and llama4. For Qwen, a (t, h, w) grid for each.
         """
         if type(lengths) is not list and is_on_a_device(lengths):
             return self._batch_on_a_device(lengths, padded_to, padding, images)
@@ -90,7 +100,11 @@ class Model:
                 length -= window
                 beyond += length * length
         sums = tokens, squares, beyond
-        return self._work(sums, rows - lengths.count(0), rows, padded_to, padding, seen)
+        work = self._work(sums, rows - lengths.count(0), rows, padded_to, padding, seen)
+        if self._sparse:
+            totals = [sum(map(pairs, lengths)) for pairs, _, _ in self._sparse]
+            self._add_sparse(work, totals, rows, padded_to)
+        return work
 
     def _batch_on_a_device(
         self, lengths: Any, padded_to: int | None, padding: int, images: Any
@@ -99,9 +113,14 @@ class Model:
             raise TypeError("lengths must be a flat sequence of whole numbers")
         exact = lengths.long()
         beyond = (exact - self.window).clamp(min=0).square().sum() if self.window else 0
-        sums = exact.sum(), exact.square().sum(), beyond
-        rest = {"samples": (exact > 0).sum(), "rows": exact.numel(), "padded_to": padded_to}
-        return self.from_sums(*sums, **rest, padding=padding, images=images)
+        tokens, rows = exact.sum(), exact.numel()
+        sums = tuple(map(widened, (tokens, exact.square().sum(), beyond)))
+        seen = None if images is None else self._images(images)
+        work = self._work(sums, (exact > 0).sum(), rows, padded_to, padding, seen)
+        if self._sparse:
+            totals = [widened(pairs(exact).sum()) for pairs, _, _ in self._sparse]
+            self._add_sparse(work, totals, rows, padded_to)
+        return {**work, "tokens": tokens}
 
     def from_sums(
         self,
@@ -124,6 +143,11 @@ class Model:
             samples: The number of documents.
             rows: How many rows of `padded_to` positions were run.
         """
+        if self._sparse and not (type(tokens) is int and tokens == 0 and padded_to is None):
+            raise ValueError(
+                f"the attention of {self.model_type} does not follow from these sums: pass the "
+                "lengths to batch(), which also takes a tensor on a GPU"
+            )
         if self.window and squares_beyond_window is None:
             raise ValueError(
                 f"this model has a window of {self.window}, so from_sums needs "
@@ -177,6 +201,18 @@ class Model:
             "recompute_flops": recompute_flops,
             "samples": samples,
         }
+
+    def _add_sparse(
+        self, work: dict[str, Any], totals: list[Any], rows: int, padded_to: int | None
+    ) -> None:
+        """Add sparse attention to `work`. `totals` are the documents' pairs under each pattern."""
+        for (pairs, rate, recompute_rate), total in zip(self._sparse, totals, strict=True):
+            run = total if padded_to is None else rows * pairs(index(padded_to))
+            work["flops"] = work["flops"] + rate * total
+            work["padding_flops"] = work["padding_flops"] + rate * (run - total)
+            work["recompute_flops"] = work["recompute_flops"] + recompute_rate * run
+        if type(work["flops"]) is int:
+            work["flops"] = self._labelled(work["flops"])
 
     def _images(self, images: Any) -> ImageWork:
         if type(images) in (int, list, tuple) and not images:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from perfd.flops._lora import Lora
-from perfd.flops._shapes import BlockShape, Linear, Scores, Sublayer
+from perfd.flops._shapes import BlockShape, Linear, Matmul, Product, Scores, SparsePattern, Sublayer
 
 Recompute = Literal["none", "core_attn", "full_attn", "full"]
 FREEZABLE = ("embeddings", "head", "language", "vision", "projector")
@@ -44,20 +44,27 @@ class Cost:
     parts: Counter[str] = field(default_factory=Counter)
     pair: int = 0
     windowed_pair: int = 0
+    sparse_pairs: Counter[SparsePattern] = field(default_factory=Counter)
 
-    def add(self, sublayer: Linear | Scores, flops: int) -> None:
-        if isinstance(sublayer, Linear):
-            self.parts[sublayer.part] += flops * sublayer.uses
-        elif sublayer.is_windowed:
-            self.windowed_pair += flops
+    def add(self, matmul: Matmul, flops: int) -> None:
+        if isinstance(matmul, Linear):
+            self.parts[matmul.part] += flops * matmul.uses
+        elif isinstance(matmul, Product):
+            self.parts[matmul.part] += flops
         else:
-            self.pair += flops
+            if matmul.pattern is not None:
+                self.sparse_pairs[matmul.pattern] += flops
+            if matmul.is_windowed:
+                self.windowed_pair += flops
+            elif matmul.pattern is None:
+                self.pair += flops
 
     def plus(self, other: "Cost", sign: int = 1) -> "Cost":
-        parts = self.parts.copy()
+        parts, sparse = self.parts.copy(), self.sparse_pairs.copy()
         parts.update({part: sign * flops for part, flops in other.parts.items()})
+        sparse.update({pattern: sign * flops for pattern, flops in other.sparse_pairs.items()})
         pairs = self.pair + sign * other.pair, self.windowed_pair + sign * other.windowed_pair
-        return Cost(parts, *pairs)
+        return Cost(parts, *pairs, sparse)
 
 
 class Pass:
@@ -78,9 +85,9 @@ class Pass:
         self.model, self.recomputed = Cost(), Cost()
         self.adapters = 0
         self._plan = plan
-        # Which of queries, keys and values come of something that trains, so that their gradient
-        # is needed. Outside attention it is all or none.
+        # The activations that come of something that trains, so that their gradient is needed.
         self._needed: set[str] = set()
+        self._needed_of_keys: dict[int | None, set[str]] = {}  # of each layer's keys and values
         for number, block in enumerate(blocks):
             if number == gradient_from:
                 self._needed = set("qkv")
@@ -101,32 +108,51 @@ class Pass:
         """Count what `actual` runs beyond this pass's model FLOPs as recomputation."""
         self.recomputed = actual.recomputed.plus(actual.model).plus(self.model, -1)
 
-    def _run(self, sublayer: Sublayer, block: BlockShape) -> Iterator[tuple[Linear | Scores, int]]:
+    def _run(self, sublayer: Sublayer, block: BlockShape) -> Iterator[tuple[Matmul, int]]:
         """Add a sublayer to the model's cost, and yield the FLOPs of its forward matmuls."""
         needed = set() if block.is_unused else set(self._needed)
         if isinstance(sublayer, Scores):
-            keys, values = sublayer.key_width, sublayer.value_width
-            to_keys = len(needed & set("qk"))
-            backward = keys * to_keys + values * (("v" in needed) + (to_keys > 0))
-            self.model.add(sublayer, 2 * (keys + values + backward))
-            self._needed |= set("qkv" if needed else "")
-            yield sublayer, 2 * (keys + values)
-            return
-        for linear in sublayer:
-            trains, rank = self._plan.of(linear, block.layer)
-            base, a, b = linear.inputs * linear.outputs, linear.inputs * rank, rank * linear.outputs
-            to_inputs = bool(needed & set(linear.feeds)) or (trains and linear.follows_a_norm)
-            backward = base * trains + a + 2 * b + (base + a) * to_inputs
-            self.model.add(linear, 2 * (base + a + b + (0 if block.is_unused else backward)))
-            self.adapters += rank > 0
-            if (trains or rank) and not block.is_unused:
-                self._needed |= set(linear.feeds)
-            yield from ((linear, 2 * size) for size in (base, a, b) if size)
+            yield sublayer, self._attend(sublayer, block.layer, needed & set("qkv"))
+        elif isinstance(sublayer, Product):
+            has_backward = bool(needed & set(sublayer.reads))
+            self.model.add(sublayer, (6 if has_backward else 2) * sublayer.size)
+            self._needed |= set("qkv" if has_backward else "")
+            yield sublayer, 2 * sublayer.size
+        else:
+            for linear in sublayer:
+                yield from ((linear, flops) for flops in self._multiply(linear, block, needed))
 
-    def _is_recomputed(self, sublayer: Linear | Scores) -> bool:
+    def _attend(self, scores: Scores, layer: int | None, needed: set[str]) -> int:
+        if not scores.has_backward:
+            needed = set()
+        elif scores.keys_from is not None:
+            needed = (needed & {"q"}) | self._needed_of_keys[scores.keys_from]
+        self._needed_of_keys[layer] = needed - {"q"}
+        keys, values = scores.key_width, scores.value_width
+        to_keys = len(needed & set("qk"))
+        backward = keys * to_keys + values * (("v" in needed) + (to_keys > 0))
+        self.model.add(scores, 2 * (keys + values + backward))
+        self._needed |= set("qkv" if needed else "")
+        return 2 * (keys + values)
+
+    def _multiply(self, linear: Linear, block: BlockShape, needed: set[str]) -> list[int]:
+        trains, rank = self._plan.of(linear, block.layer)
+        has_backward = linear.has_backward and not block.is_unused
+        base, a, b = linear.inputs * linear.outputs, linear.inputs * rank, rank * linear.outputs
+        is_read = bool(needed & set(linear.reads or linear.feeds))
+        to_inputs = is_read or (trains and linear.follows_a_norm)
+        backward = base * trains + a + 2 * b + (base + a) * to_inputs
+        self.model.add(linear, 2 * (base + a + b + backward * has_backward))
+        self.adapters += rank > 0
+        if has_backward and (trains or rank or (is_read and linear.reads)):
+            self._needed |= set(linear.feeds)
+        return [2 * size for size in (base, a, b) if size]
+
+    def _is_recomputed(self, matmul: Matmul) -> bool:
         recompute = self._plan.recompute
-        if isinstance(sublayer, Scores):
+        if isinstance(matmul, Scores) or matmul.part == "linear_attention":
             return recompute != "none"
         # A tower's linears are all of one part, but those of its attention are named so.
-        in_attention = sublayer.part == "attention_projections" or "attn." in sublayer.name
+        is_named_so = isinstance(matmul, Linear) and "attn." in matmul.name
+        in_attention = matmul.part == "attention_projections" or is_named_so
         return recompute == "full" or (recompute == "full_attn" and in_attention)

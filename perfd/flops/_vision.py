@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from perfd.flops._config import COUNT_INSTEAD, Config
-from perfd.flops._shapes import BlockShape, Linear, Scores, Sublayer, attention, mlp
-from perfd.flops._text import layer_count
+from perfd.flops._config import Config
+from perfd.flops._defaults import LLAMA4_VISION
+from perfd.flops._layers import layer_count
+from perfd.flops._shapes import BlockShape, Linear, Product, Scores, Sublayer, attention, mlp
 
 _VIT = {
     "hidden_size": 768,
@@ -51,7 +52,7 @@ def _layer(
     sublayers: Sequence[Sublayer], number: int, uses: int, is_unused: bool = False
 ) -> BlockShape:
     def of_the_tower(sublayer: Sublayer) -> Sublayer:
-        if isinstance(sublayer, Scores):
+        if isinstance(sublayer, Scores | Product):
             return sublayer
         return [linear._replace(part="vision", uses=uses) for linear in sublayer]
 
@@ -72,7 +73,7 @@ def _vit(config: Config, kind: str, last_used: Sequence[int]) -> tuple[list[Bloc
     """
     config = config.with_defaults({"model_type": kind})
     if (kind := config.text("model_type")) not in _VIT_KINDS:
-        raise config.error("model_type", f"is {kind!r:.60}, which has no formula. {COUNT_INSTEAD}")
+        raise config.unknown_type()
     config = config.with_defaults(_VIT_KINDS[kind])
     hidden, inner = config.size("hidden_size"), config.size("intermediate_size")
     patch, layers = config.size("patch_size"), layer_count(config)
@@ -119,6 +120,33 @@ def gemma3(config: Config, width: int) -> Tower:
     name = "model.multi_modal_projector.mm_input_projection"
     projection = Linear(name, hidden, width, "projector", tokens, takes_lora=False)
     return Tower([*blocks, BlockShape([[projection]])], _OLDER_LLAVA, positions, tokens)
+
+
+def llama4(config: Config, width: int) -> Tower | None:
+    """Describe Llama 4's tower, whose unit is one tile of an image."""
+    vision = _vision_config(config, {}).with_defaults(LLAMA4_VISION)
+    hidden, inner = vision.size("hidden_size"), vision.size("intermediate_size")
+    if vision.get("pixel_shuffle_ratio") != 0.5 or inner != 4 * hidden:
+        return None  # no released tower is like that, and transformers' default cannot run
+    patch = vision.size("patch_size")
+    patches = (vision.size("image_size", least=patch) // patch) ** 2
+    root, pixels, tokens = "vision_model.", vision.size("num_channels") * patch**2, patches // 4
+    name = f"{root}patch_embedding.linear"
+    blocks = [BlockShape([[Linear(name, pixels, hidden, "vision", patches, follows_a_norm=False)]])]
+    for number in range(layer_count(vision)):
+        prefix = f"{root}model.layers.{number}."
+        names = [f"self_attn.{name}_proj" for name in "qkvo"]
+        sublayers = attention(prefix, names, hidden, hidden, hidden, False)
+        sublayers += mlp(f"{prefix}mlp.", ("fc1", "fc2"), hidden, inner)
+        blocks.append(_layer(sublayers, number, patches + 1))
+    adapter, outputs = f"{root}vision_adapter.mlp.", vision.size("projector_output_dim")
+    last = "multi_modal_projector.linear_1", vision.size("vision_output_dim"), width
+    merging = [
+        [Linear(f"{adapter}fc1", inner, vision.size("projector_input_dim"), "vision", tokens)],
+        [Linear(f"{adapter}fc2", outputs, outputs, "vision", tokens)],
+        [Linear(*last, "projector", tokens, follows_a_norm=False)],
+    ]
+    return Tower([*blocks, BlockShape(merging)], {}, patches + 1, tokens)
 
 
 def _qwen(
@@ -187,3 +215,11 @@ def qwen3_vl(config: Config, width: int) -> Tower:
         mergers=("merger", *(f"deepstack_merger_list.{tap}" for tap in taps)),
         merger_names=names,
     )
+
+
+def qwen3_5(config: Config, width: int) -> Tower:
+    """Describe Qwen3.5's tower: Qwen3-VL's, without the mergers of earlier layers."""
+    vision = _vision_config(config, {})
+    vision.expect(deepstack_visual_indexes=None)
+    plain = {**vision.to_dict(), "deepstack_visual_indexes": None}
+    return qwen3_vl(config.with_values(vision_config=plain), width)._replace(older_prefixes={})

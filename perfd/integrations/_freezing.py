@@ -11,11 +11,14 @@ from typing import Any
 from perfd.integrations._guards import UncountableError
 
 LAYER = re.compile(r"(?:^|\.)(?:layers|layer|h|blocks)\.(\d+)(?:\.|$)")
-TOWER = re.compile(r"(?:^|\.)(?:visual|vision_tower|vision_model)\.")
-_PROJECTOR = re.compile(r"merger|modal_projector|mm_projector")
+TOWER = re.compile(r"(?:^|\.)(?:visual|vision_tower|vision_model|audio_tower)\.")
+_PROJECTOR = re.compile(r"merger|modal_projector|mm_projector|embed_vision|embed_audio")
 _HEAD = re.compile(r"lm_head|embed_out|decoder\.weight|vocab_projector")
-_EMBEDDINGS = re.compile(r"embed|wte|wpe")
-_NO_MATMUL = re.compile(r"norm|ln_|bias|sinks|router|\.gate\.weight", re.IGNORECASE)
+_EMBEDDINGS = re.compile(r"embed|wte|wpe|per_layer_model_projection")
+# Whether these train makes little difference, or none: an indexer gets no gradient.
+_NO_MATMUL = re.compile(
+    r"norm|ln_|bias|sinks|router|\.gate\.weight|indexer|\.(A_log|D)$", re.IGNORECASE
+)
 _ADAPTER = re.compile(r"lora_|modules_to_save|trainable_tokens")
 
 Part = str | int  # one of from_config's `frozen`, or a layer of the language model
@@ -26,7 +29,7 @@ def part_of(name: str) -> Part | None:
     if _PROJECTOR.search(name):
         return "projector"
     if TOWER.search(name):
-        return "vision" if layer else None
+        return "vision" if layer or "vision_adapter" in name else None
     if layer:
         return int(layer[1])
     if _HEAD.search(name):
@@ -41,6 +44,7 @@ def frozen_parts(parameters: Iterable[tuple[str, bool]], *, has_lora: bool) -> d
         if (part := part_of(name)) is not None:
             parts[part].append((name, trains))
     idle = {part for part, members in parts.items() if not any(trains for _, trains in members)}
+    has_projection = any("model_projection" in name for name, _ in parts.get("embeddings", ()))
 
     for part, members in parts.items():
         for name, trains in members:
@@ -48,7 +52,9 @@ def frozen_parts(parameters: Iterable[tuple[str, bool]], *, has_lora: bool) -> d
                 continue
             if has_lora and trains:
                 raise UncountableError(f"{name} trains beside LoRA, and is not in modules_to_save")
-            if not has_lora and not trains and part != "embeddings":
+            # Embeddings are look-ups, but Gemma 4's include a projection.
+            is_look_up = part == "embeddings" and not has_projection
+            if not has_lora and not trains and not is_look_up:
                 other = next(other for other, is_training in members if is_training)
                 raise UncountableError(f"{name} is frozen, and {other} trains")
     if has_lora:  # its config says the rest

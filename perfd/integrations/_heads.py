@@ -70,6 +70,8 @@ class HeadFinder:
         self._name = type(model).__name__
         self._vocabulary = text.vocab_size
         self._forward_flops = 2 * text.vocab_size * text.hidden_size
+        # transformers runs Gemma 4's last layers, which share keys, only on the kept positions.
+        self._skips_layers = text.model_type == "gemma4_text" and bool(text.num_kv_shared_layers)
         self._distills = any(kind.__module__ == _DISTILLATION for kind in type(trainer).__mro__)
         # Accelerate keeps the forward that it wraps for autocast.
         forward = inspect.unwrap(getattr(model, "_original_forward", model.forward))
@@ -81,6 +83,8 @@ class HeadFinder:
         `seen` is how many positions the head's module got. It is None if a call of that module
         could have gone unnoticed.
         """
+        if self._skips_layers and type(last := batch.get("logits_to_keep")) is int and last:
+            return Head(problem="with logits_to_keep, Gemma 4's last layers may skip positions")
         if batch.get("fused_lm_head"):  # TRL's trainers, since 1.15
             if _is_compact("trl.trainer.utils", batch):
                 return Head(is_labelled=True, recompute_flops=self._forward_flops)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from perfd.flops import _families
-from perfd.flops._shapes import Language, Scores
+from perfd.flops._lora import Lora
+from perfd.flops._shapes import Language, linears
 from perfd.integrations._freezing import LAYER, TOWER, part_of
 from perfd.integrations._guards import UncountableError
 from perfd.integrations._precision import features_of, is_quantised, packed_size, size_of
@@ -15,11 +16,16 @@ WRAPPER = re.compile(r"(_checkpoint_wrapped_module|_fsdp_wrapped_module|_orig_mo
 _PEFT_WRAPPER = re.compile(r"(base_layer|original_module|modules_to_save\.[^.]+)\.")
 # Not compared: adapters, and experts and routers, whose names change with transformers' version.
 _UNLIKE = re.compile(r"lora_|expert|router|\.gate\.$")
+_ROOT = re.compile(r"^((model|language_model)\.)+")
+# Their code comes with each checkpoint, and may name or run its modules in another way.
+_UNCHECKED = ("chatglm", "internlm2", "mimo")
 _MOST_EXTRA_RATIO = 0.05  # of the model's size, for weights that its config lacks: mostly heads
 
 
 def language_of(model: Any) -> Language:
     """Return the shape of the model's language model. Raise if its config has no formula."""
+    if (model_type := getattr(model.config, "model_type", None)) in _UNCHECKED:
+        raise UncountableError(f"perfd cannot check its formula against the code of {model_type}")
     return _families.read(_families.load(model.config))[1]
 
 
@@ -40,6 +46,8 @@ def check_against_config(root: Any, model: Any, language: Language, attention: s
         )
     # Some versions of transformers change a layer's features under tensor parallelism.
     _check_linears(modules, language, size, is_split=bool(getattr(model, "_tp_size", None)))
+    _check_adapters_on_experts(root, modules, language)
+    _check_tied_head(model)
     if attention == "causal" and not language.is_bidirectional:
         for name, module in modules.items():
             if isinstance(part_of(name), int) and getattr(module, "is_causal", True) is False:
@@ -61,10 +69,7 @@ def _check_linears(
 ) -> None:
     expected = {
         _short_name(f"{linear.name}."): (linear.inputs, linear.outputs)
-        for block in (*language.layers, language.head)
-        for sublayer in block.sublayers
-        if not isinstance(sublayer, Scores)
-        for linear in sublayer
+        for linear, _ in linears((*language.before, *language.layers, language.head))
     }
     sizes, extra = {}, {}
     for name, module in modules.items():
@@ -88,7 +93,46 @@ def _check_linears(
         raise UncountableError(f"{largest}weight is not in the model's config")
 
 
+def _check_adapters_on_experts(root: Any, modules: dict[str, Any], language: Language) -> None:
+    """Raise unless routed experts have adapters just where the formula charges for them.
+
+    Whether LoRA's targets reach them depends on the family, and on the versions of the libraries.
+    """
+    adapted = {
+        (name, adapter)
+        for name, module in modules.items()
+        if hasattr(module, "lora_A")
+        for adapter in getattr(module, "active_adapters", ())
+        if adapter in module.lora_A
+    }
+    configs = next(filter(None, (getattr(m, "peft_config", None) for m in root.modules())), {})
+    for adapter in {adapter for _, adapter in adapted} & configs.keys():
+        lora = Lora(configs[adapter])
+        is_charged = any(
+            ".experts." in linear.name and lora.rank(linear, layer)
+            for linear, layer in linears(language.layers)
+        )
+        if is_charged != any(".experts." in name for name, _ in adapted):
+            has = "no adapters" if is_charged else "adapters"
+            raise UncountableError(f"the routed experts have {has}, unlike in perfd's formula")
+
+
+def _check_tied_head(model: Any) -> None:
+    """Raise if only one of two tied weights trains. Checkpoints may untie them, despite the key."""
+    configs = model.config, model.config.get_text_config()
+    head = model.get_output_embeddings()
+    if type(head) is not torch.nn.Linear or not any(
+        getattr(each, "tie_word_embeddings", False) for each in configs
+    ):
+        return
+    embeddings = model.get_input_embeddings()
+    if isinstance(embeddings, torch.nn.Embedding) and (
+        embeddings.weight.requires_grad != head.weight.requires_grad
+    ):
+        raise UncountableError("the config ties the head to the embeddings, and only one trains")
+
+
 def _short_name(name: str) -> str:
     """Return a name such as "3.mlp.up_proj.". What comes before it depends on the model's class."""
     found = LAYER.search(name)
-    return name[found.start(1) :] if found else name.removeprefix("language_model.")
+    return name[found.start(1) :] if found else _ROOT.sub("", name)

@@ -14,6 +14,30 @@ from perfd.flops import from_config
 from tests.support.models import LENGTH, ROWS, TEXT, build, counted, step_of, tiny_config
 
 BATCH = [LENGTH] * ROWS
+CUSTOM_CODE = {"qwen", "chatglm", "internlm2", "kimi_k2", "mimo"}  # not in transformers
+# PEFT adapts the fused experts of the first ones. It cannot wrap some linears of the others.
+LORA_TARGETS = {
+    **dict.fromkeys(
+        (
+            *("mixtral", "qwen2_moe", "qwen3_moe", "glm4_moe", "minimax_m2"),
+            *("deepseek_v2", "deepseek_v3", "deepseek_v32", "glm_moe_dsa"),
+        ),
+        r".*self_attn\.(\w*proj\w*|indexer\.w\w+)",
+    ),
+    "qwen3_next": r".*_attn\.\w*proj\w*",
+    "nemotron_h": ["in_proj", "q_proj", "v_proj", "up_proj", "down_proj"],
+    "llama4_text": r".*_proj",
+    "deepseek_v4": ["q_a_proj", "q_b_proj", "kv_proj", "o_b_proj", "gate_proj", "down_proj"],
+}
+GEMMA4_EXPERTS = {
+    "enable_moe_block": True,
+    "num_experts": 5,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 28,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "hidden_size_per_layer_input": 0,
+}
 
 
 def formula(config, key="flops", **options):
@@ -24,7 +48,8 @@ def formula(config, key="flops", **options):
 def test_each_family_to_the_integer(model_type):
     model = build(config := tiny_config(model_type))
     saved = {**config.to_dict(), "architectures": [type(model).__name__]}
-    assert formula(config) == formula(saved) == counted(step_of(model))
+    written = {**TEXT[model_type], "model_type": model_type}
+    assert formula(config) == formula(saved) == formula(written) == counted(step_of(model))
 
 
 @pytest.mark.parametrize(
@@ -35,11 +60,18 @@ def test_each_family_to_the_integer(model_type):
         ("gpt2", {"n_inner": 72}),
         ("gpt_neox", {"use_parallel_residual": False}),
         ("deepseek_v3", {"q_lora_rank": None, "first_k_dense_replace": 0}),
+        ("deepseek_v32", {"mlp_layer_types": ["sparse", "dense", "dense", "sparse"]}),
+        ("glm_moe_dsa", {"index_topk_pattern": None, "index_topk_freq": 2}),
+        ("gemma4_text", {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}),
+        ("gemma4_text", GEMMA4_EXPERTS),
+        ("llama4_text", {"moe_layers": [0], "attention_chunk_size": None}),
+        ("nemotron_h", {"moe_latent_size": 20, "mamba_n_groups": 3}),
     ],
 )
 def test_variants_to_the_integer(model_type, changes):
     config = tiny_config(model_type, **changes)
-    assert formula(config) == counted(step_of(build(config)))
+    written = {**TEXT[model_type], **changes, "model_type": model_type}
+    assert formula(config) == formula(written) == counted(step_of(build(config)))
 
 
 def test_the_first_qwen_is_a_llama_with_half_of_its_intermediate_size():
@@ -49,10 +81,11 @@ def test_the_first_qwen_is_a_llama_with_half_of_its_intermediate_size():
     assert formula(qwen) == counted(step_of(build(llama)))
 
 
-@pytest.mark.parametrize("model_type", sorted(set(flops.MODEL_TYPES) - {"qwen"}))
+@pytest.mark.parametrize("model_type", sorted(set(flops.MODEL_TYPES) - CUSTOM_CODE))
 def test_what_a_file_leaves_out_is_what_transformers_fills_in(model_type):
-    full = from_config(transformers.AutoConfig.for_model(model_type))
-    bare = from_config({"model_type": model_type})
+    needed = {"num_experts_per_tok": 6} if model_type == "deepseek_v2" else {}  # it has no default
+    full = from_config(transformers.AutoConfig.for_model(model_type, **needed))
+    bare = from_config({"model_type": model_type, **needed})
     images = None
     if full.has_vision:
         images = [(1, 20, 12)] if "qwen" in model_type else 1
@@ -140,11 +173,7 @@ def test_lora(model_type, settings, tmp_path):
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 def test_lora_on_each_family(model_type):
     """On all linears, or on attention's where that would take in fused experts."""
-    has_experts = model_type in ("mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v3")
-    adapter = {
-        "r": 6,
-        "target_modules": r".*self_attn\.\w*proj\w*" if has_experts else "all-linear",
-    }
+    adapter = {"r": 6, "target_modules": LORA_TARGETS.get(model_type, "all-linear")}
     config = tiny_config(model_type)
     model = peft.get_peft_model(build(config), peft.LoraConfig(**adapter))
     assert formula(config, lora=adapter) == counted(step_of(model))

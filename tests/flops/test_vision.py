@@ -7,7 +7,7 @@ import transformers
 from pytest import approx
 
 from perfd.flops import from_config
-from tests.support.models import WIDE_HEADS, build, counted, step_of
+from tests.support.models import TEXT, WIDE_HEADS, build, counted, step_of
 
 IMAGE, START = 100, 101
 GRIDS = [(1, 12, 6), (1, 4, 10), (2, 6, 6)]  # windows of 4 patches fit none of them evenly
@@ -25,6 +25,10 @@ QWEN_TEXT = {
     "num_key_value_heads": 1,
 }
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+QWEN_3_5 = {**QWEN_LATER, "num_position_embeddings": 16}
+QWEN_3_5_ROPE = {"rope_parameters": {**ROPE["rope_parameters"], "partial_rotary_factor": 1.0}}
+LLAMA_4 = {"intermediate_size": 160, "vision_output_dim": 56}
+LLAMA_4 |= {"projector_input_dim": 56, "projector_output_dim": 56}
 CASES = {
     "llava": ("llava", WIDE_HEADS, VIT, {}),
     "llava on siglip and qwen2": (
@@ -47,12 +51,15 @@ CASES = {
     ),
     "qwen3_vl": ("qwen3_vl", QWEN_TEXT, QWEN_3, {}),
     "qwen3_vl_moe": ("qwen3_vl_moe", {**QWEN_TEXT, **EXPERTS}, QWEN_3, {}),
+    "qwen3_5": ("qwen3_5", {**TEXT["qwen3_5_text"], **QWEN_3_5_ROPE}, QWEN_3_5, {}),
 }
+# Its modules have other names than those of the rest, which some tests rely on.
+ALL_CASES = {**CASES, "llama4": ("llama4", TEXT["llama4_text"], {**VIT, **LLAMA_4}, {})}
 
 
 class Case:
     def __init__(self, name):
-        kind, text, vision, more = CASES[name]
+        kind, text, vision, more = ALL_CASES[name]
         self.is_qwen = kind.startswith("qwen")
         ids = {"image_token_id": IMAGE, "vision_start_token_id": START}
         self.config = transformers.AutoConfig.for_model(
@@ -78,7 +85,7 @@ class Case:
             patches = self.images.prod(dim=1).sum()
             inputs = {"pixel_values": torch.randn(patches, 96), "image_grid_thw": self.images}
             inputs["position_ids"] = torch.arange(self.length).expand(3, 1, -1)
-        elif self.config.model_type == "llava":
+        elif self.config.model_type != "gemma3":
             del inputs["token_type_ids"]
         return {"input_ids": ids, **inputs}
 
@@ -98,7 +105,7 @@ class Case:
                 weights.requires_grad_(False)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ALL_CASES)
 @pytest.mark.parametrize("frozen", ["", "vision", "vision projector", "vision language"])
 def test_towers_and_frozen_parts(name, frozen):
     case = Case(name)
