@@ -1,25 +1,32 @@
-"""Print a model's training FLOPs per token, and the MFU that a throughput amounts to."""
+"""Print a model's training FLOPs, and the MFU that a throughput amounts to."""
 
 import argparse
 import json
-from collections.abc import Callable
 from typing import Any, get_args
 
 from perfd import flops
 from perfd.cli._arguments import precision, within
+from perfd.cli._flops_table import as_text
 from perfd.cli._messages import CommandError, say
+from perfd.cli._meta_device import count_sample
+from perfd.flops._config import COUNT_INSTEAD, Config, NoFormulaError
 from perfd.flops._model import Attention
 from perfd.flops._training import FREEZABLE, Recompute
-from perfd.protocol import MAX_PEAK_TFLOPS, MAX_RANKS, MIN_PEAK_TFLOPS, Snapshot, printable
+from perfd.protocol import MAX_PEAK_TFLOPS, MAX_RANKS, MIN_PEAK_TFLOPS, Snapshot
 
 _CONVENTIONS: tuple[Attention, ...] = get_args(Attention)
 _MOST_SUGGESTIONS = 6
+_ONLY_FOR_FORMULAS = ("recompute", "early_stop", "lora", "frozen", "frozen_layers", "mtp")
+_ONLY_FOR_COUNTS = ("target_len", "image_size")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("config", metavar="CONFIG", help="a Hugging Face config.json, or its folder")
-    add("--seq-len", type=within(1, 1e9, int), required=True, metavar="N", help="of a document")
+    length = within(1, 1e9, int)
+    add("--seq-len", type=length, metavar="N", help="of a document; not for a model of images")
+    add("--target-len", type=length, metavar="N", help="of a seq2seq target; default: --seq-len")
+    add("--image-size", type=length, metavar="N", help="in pixels; default: as the config says")
     add("--json", action="store_true", help="print JSON")
 
     add = parser.add_argument_group("how it is trained").add_argument
@@ -32,7 +39,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--lm-head", action=argparse.BooleanOptionalAction, help="default: as the config says")
 
     add = parser.add_argument_group("for the MFU").add_argument
-    add("--tokens-per-second", type=within(1e-6, 1e15, float), metavar="X", help="of the whole job")
+    speed = within(1e-6, 1e15, float)
+    add("--tokens-per-second", type=speed, metavar="X", help="of the whole job")
+    add("--samples-per-second", type=speed, metavar="X", help="in place of --tokens-per-second")
     add("--devices", type=within(1, MAX_RANKS, int), metavar="N", help="of the whole job")
     add("--device", metavar="NAME", help='as the driver spells it, such as "NVIDIA H100 80GB HBM3"')
     add("--precision", type=precision, help="default: bf16, or fp16 on devices without it")
@@ -47,27 +56,81 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     has_device = arguments.device is not None or arguments.peak_tflops is not None
-    if (arguments.tokens_per_second is None) != (arguments.devices is None):
-        raise CommandError("--tokens-per-second and --devices go together")
+    speed = "--samples-per-second" if arguments.samples_per_second else "--tokens-per-second"
+    if arguments.tokens_per_second and arguments.samples_per_second:
+        raise CommandError("give --tokens-per-second or --samples-per-second, not both")
+    has_speed = bool(arguments.tokens_per_second or arguments.samples_per_second)
+    if has_speed != (arguments.devices is not None):
+        raise CommandError(f"{speed} and --devices go together")
     if has_device and arguments.devices is None:
         raise CommandError("an MFU needs --tokens-per-second and --devices")
     if not has_device and (arguments.precision or arguments.peaks):
         raise CommandError("--precision and --peaks need --device")
-    models = {attention: _model(arguments, attention) for attention in _CONVENTIONS}
     peak = _peak(arguments) if has_device else None
-    report: dict[str, Any] = {
+    try:
+        config = Config.load(arguments.config, "config.json")
+        reason, has_tower = "", flops.from_config(arguments.config).has_vision
+    except NoFormulaError as error:
+        reason, has_tower = str(error).partition(f". {COUNT_INSTEAD}")[0], False
+    except flops.ConfigError as error:
+        raise CommandError(str(error)) from None
+    found = _counted(arguments, config, reason, peak) if reason else _by_formula(arguments, peak)
+    report = {
         "version": 1,
-        "model_type": models["full"].model_type,
+        "model_type": config.text("model_type"),
         "seq_len": arguments.seq_len,
         "peak": peak,
-        **{name: _figures(model, arguments, peak) for name, model in models.items()},
+        **found,
     }
-    print(json.dumps(report, indent=2) if arguments.json else _as_text(report))
-    if models["full"].has_vision:
-        say("this is the language model alone: the vision tower's FLOPs depend on the images")
-    if (report["causal"]["mfu_ratio"] or 0) > 1:
-        say("an MFU above 100% cannot be: is --devices the number behind --tokens-per-second?")
+    print(json.dumps(report, indent=2) if arguments.json else as_text(report))
+    has_tower |= any(config.get(key) for key in ("vision_config", "audio_config"))
+    if has_tower and list(report["sample"]) == ["tokens"]:
+        say("this is the language model alone: a tower's FLOPs depend on the images or the audio")
+    if ((report["causal"] or report["full"])["mfu_ratio"] or 0) > 1:
+        say(f"an MFU above 100% cannot be: is --devices the number behind {speed}?")
     return 0
+
+
+def _given(arguments: argparse.Namespace, names: tuple[str, ...]) -> str:
+    """Return the flags among these that the user gave."""
+    given = [name for name in names if getattr(arguments, name) not in (None, 0, "none", [])]
+    return ", ".join(f"--{name.replace('_', '-')}" for name in given)
+
+
+def _by_formula(arguments: argparse.Namespace, peak: dict[str, Any] | None) -> dict[str, Any]:
+    if flags := _given(arguments, _ONLY_FOR_COUNTS):
+        raise CommandError(f"this model is counted on documents of --seq-len: leave out {flags}")
+    if (length := arguments.seq_len) is None:
+        raise CommandError("this model needs --seq-len")
+    found = {"flops_source": "formula", "architecture": None, "sample": {"tokens": length}}
+    for attention in _CONVENTIONS:
+        model = _model(arguments, attention)
+        again = model.batch([length])["recompute_flops"] / length
+        figures = _figures(arguments, peak, length, model.per_token(length), again)
+        found[attention] = {"parts": model.by_part(length), **figures}
+    return found
+
+
+def _counted(
+    arguments: argparse.Namespace, config: Config, reason: str, peak: dict[str, Any] | None
+) -> dict[str, Any]:
+    if flags := _given(arguments, _ONLY_FOR_FORMULAS):
+        raise CommandError(f"{reason}. A count without a formula cannot follow {flags}")
+    sizes = arguments.seq_len, arguments.target_len, arguments.image_size
+    count = count_sample(config, reason, *sizes, lm_head=arguments.lm_head)
+    tokens = count.sample.get("tokens", 0) + count.sample.get("target_tokens", 0)
+    if arguments.tokens_per_second and not tokens:
+        raise CommandError("this model has no tokens: give --samples-per-second")
+    if config.get("auto_map"):
+        say("this counts transformers' code, which may differ from the model's own code (auto_map)")
+    figures = _figures(arguments, peak, tokens, count.flops / (tokens or 1), 0.0)
+    return {
+        "flops_source": "counted",
+        "architecture": count.architecture,
+        "sample": count.sample,
+        "causal": None,
+        "full": {"parts": None, **figures},
+    }
 
 
 def _model(arguments: argparse.Namespace, attention: Attention) -> flops.Model:
@@ -123,52 +186,22 @@ def _peak(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _figures(
-    model: flops.Model, arguments: argparse.Namespace, peak: dict[str, Any] | None
+    arguments: argparse.Namespace,
+    peak: dict[str, Any] | None,
+    tokens: int,
+    per_token: float,
+    again: float,
 ) -> dict[str, Any]:
-    length = arguments.seq_len
-    per_token, again = model.per_token(length), model.batch([length])["recompute_flops"] / length
-    pace = arguments.devices and arguments.tokens_per_second / arguments.devices
+    """Return one convention's figures. A sample without `tokens` counts as a single one."""
+    units = tokens or 1
+    pace = arguments.devices and (
+        (arguments.tokens_per_second or arguments.samples_per_second * units) / arguments.devices
+    )
     return {
-        "parts": model.by_part(length),
-        "flops_per_token": per_token,
-        "recompute_flops_per_token": again,
+        "flops_per_token": per_token if tokens else None,
+        "flops_per_sample": per_token * units,
+        "recompute_flops_per_token": again if tokens else None,
         "flops_per_second_per_device": pace and per_token * pace,
         "mfu_ratio": peak and per_token * pace / peak["flops_per_second"],
         "hfu_ratio": peak and (per_token + again) * pace / peak["flops_per_second"],
     }
-
-
-def _as_text(report: dict[str, Any]) -> str:
-    figures, peak = [report[name] for name in _CONVENTIONS], report["peak"]
-    total = figures[0]["flops_per_token"]
-    unit, scale = ("GFLOPs", 1e9) if total >= 1e9 else ("MFLOPs", 1e6)
-
-    def row(title: str, cell: Callable[[dict[str, Any]], str]) -> str:
-        return f"{title:<26}" + "".join(f"{cell(each):>12}" for each in figures)
-
-    def amount(title: str, key: str, parts: bool = False) -> str:
-        return row(title, lambda f: f"{(f['parts'] if parts else f)[key] / scale:,.3f}")
-
-    lines = [
-        f"{report['model_type']}: training, on documents of {report['seq_len']:,} tokens",
-        f"{unit + ' per token':<26}" + "".join(f"{name:>12}" for name in _CONVENTIONS),
-        *(amount(f"  {part.replace('_', ' ')}", part, True) for part in figures[0]["parts"]),
-        amount("  model", "flops_per_token"),
-    ]
-    if recomputes := figures[0]["recompute_flops_per_token"]:
-        lines.append(amount("  recomputed, on top", "recompute_flops_per_token"))
-    if figures[0]["flops_per_second_per_device"]:
-        lines.append(
-            row("TFLOP/s per device", lambda f: f"{f['flops_per_second_per_device'] / 1e12:,.4g}")
-        )
-    if peak:
-        lines.append(row("MFU", lambda f: f"{f['mfu_ratio']:.2%}"))
-        if recomputes:
-            lines.append(row("HFU", lambda f: f"{f['hfu_ratio']:.2%}"))
-        basis = (
-            "as given"
-            if peak["source"] == "client"
-            else "{device}, {precision}, {source}".format(**peak)
-        )
-        lines.append(f"against {peak['flops_per_second'] / 1e12:g} TFLOP/s ({basis})")
-    return "\n".join(map(printable, lines))

@@ -1,5 +1,6 @@
 """The feed-forward part of a layer: an MLP, or experts."""
 
+import re
 from collections.abc import Callable, Sequence
 
 from perfd.flops._config import Config
@@ -7,6 +8,7 @@ from perfd.flops._layers import layer_kinds
 from perfd.flops._shapes import Linear, mlp
 
 GATED = ("gate_proj", "up_proj", "down_proj")
+_PARAMETER = re.compile(r"\.experts\.|\.gate$")
 
 # From a layer's prefix and number, to the linears before the activation and those after it.
 FeedForward = Callable[[Config, str, int], list[list[Linear]]]
@@ -35,11 +37,17 @@ def routed_count_key(config: Config) -> str:
 def as_parameters(sublayers: Sequence[Sequence[Linear]]) -> list[list[Linear]]:
     """Mark the routed experts and `gate`, their router, as weights that LoRA's targets miss."""
     return [
-        [
-            each._replace(is_module=".experts." not in each.name and each.name[-5:] != ".gate")
-            for each in sublayer
-        ]
+        [each._replace(is_module=not _PARAMETER.search(each.name)) for each in sublayer]
         for sublayer in sublayers
+    ]
+
+
+def branch(letter: str, sublayers: Sequence[Sequence[Linear]]) -> list[list[Linear]]:
+    """Mark an MLP that runs beside another one, so that it needs no gradient of that one's."""
+    up, down = sublayers
+    return [
+        [each._replace(feeds=letter, reads="qkv") for each in up],
+        [each._replace(reads=letter) for each in down],
     ]
 
 
@@ -49,10 +57,12 @@ def experts(
     """Describe a router, the active experts, and a shared one that is `shared` wide."""
     hidden, total = config.size("hidden_size"), config.size(count_key)
     active, inner = active_experts(config, count_key), config.size(inner_key)
-    up, down = mlp(f"{prefix}mlp.experts.0.", GATED, hidden, inner, part="experts", uses=active)
+    routed = mlp(f"{prefix}mlp.experts.0.", GATED, hidden, inner, part="experts", uses=active)
+    up, down = branch("e", routed)
     up.append(Linear(f"{prefix}mlp.gate", hidden, total, "experts", takes_lora=False))
     if shared:
-        shared_up, shared_down = mlp(f"{prefix}mlp.{name}.", GATED, hidden, shared, part="experts")
+        beside = mlp(f"{prefix}mlp.{name}.", GATED, hidden, shared, part="experts")
+        shared_up, shared_down = branch("s", beside)
         return [up + shared_up, down + shared_down]
     return [up, down]
 
@@ -74,7 +84,9 @@ def minimax_experts(config: Config, prefix: str, number: int) -> list[list[Linea
 
 
 def gpt_oss_experts(config: Config, prefix: str, number: int) -> list[list[Linear]]:
-    return as_parameters(mixtral_experts(config, prefix, number))
+    """They were never linear modules, so "all-linear" passes them over."""
+    sublayers = mixtral_experts(config, prefix, number)
+    return [[linear._replace(takes_lora=False) for linear in sublayer] for sublayer in sublayers]
 
 
 def qwen_experts(config: Config, prefix: str, number: int) -> list[list[Linear]]:

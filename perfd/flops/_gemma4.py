@@ -1,7 +1,7 @@
 """Gemma 4's language model."""
 
 from perfd.flops._config import Config
-from perfd.flops._feed_forward import GATED, active_experts, as_parameters
+from perfd.flops._feed_forward import GATED, active_experts, as_parameters, branch
 from perfd.flops._layers import (
     grouped_attention,
     lm_head,
@@ -65,13 +65,10 @@ def _feed_forward(config: Config, prefix: str, shares_keys: bool) -> list[list[L
     if config.switch("enable_moe_block"):
         active = active_experts(config, "num_experts", "top_k_experts")
         inner = config.size("moe_intermediate_size")
-        routed_up, routed_down = as_parameters(
-            mlp(f"{prefix}experts.0.", GATED, hidden, inner, part="experts", uses=active)
-        )
-        # The experts are a side branch, "e", so that they need no gradient of the MLP.
-        up += [each._replace(feeds="e", reads="qkv") for each in routed_up]
-        up.append(Linear(f"{prefix}router.proj", hidden, config.size("num_experts"), "experts"))
-        down += [each._replace(reads="e") for each in routed_down]
+        routed = mlp(f"{prefix}experts.0.", GATED, hidden, inner, part="experts", uses=active)
+        routed_up, routed_down = branch("e", as_parameters(routed))
+        router = Linear(f"{prefix}router.proj", hidden, config.size("num_experts"), "experts")
+        return [[*up, router, *routed_up], down + routed_down]
     return [up, down]
 
 

@@ -9,6 +9,7 @@ from perfd.flops._feed_forward import (
     FeedForward,
     active_experts,
     as_parameters,
+    branch,
     ends_bare,
     gated,
     routed_count_key,
@@ -114,11 +115,10 @@ def _nemotron_experts(config: Config, prefix: str) -> list[Sublayer]:
         routed.insert(0, [Linear(f"{prefix}fc1_latent_proj", hidden, latent, "experts")])
         routed.append([Linear(f"{prefix}fc2_latent_proj", latent, hidden, "experts")])
     shared = config.size("moe_shared_expert_intermediate_size")
-    up, down = mlp(f"{prefix}shared_experts.", _UNGATED, hidden, shared, part="experts")
+    beside = mlp(f"{prefix}shared_experts.", _UNGATED, hidden, shared, part="experts")
+    up, down = branch("s", beside)
     router = Linear(f"{prefix}gate", hidden, config.size(count_key), "experts", is_module=False)
-    # The shared expert is a side branch, "s", so that it needs no gradient of the routed ones.
-    first = [*routed[0], router, up[0]._replace(feeds="s", reads="qkv")]
-    return [first, *routed[1:-1], [*routed[-1], down[0]._replace(reads="s")]]
+    return [[*routed[0], router, *up], *routed[1:-1], routed[-1] + down]
 
 
 def _nemotron_kinds(config: Config) -> list[str]:

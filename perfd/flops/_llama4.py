@@ -1,7 +1,7 @@
 """Llama 4's language model."""
 
 from perfd.flops._config import Config
-from perfd.flops._feed_forward import GATED, active_experts, as_parameters
+from perfd.flops._feed_forward import GATED, active_experts, as_parameters, branch
 from perfd.flops._layers import grouped_attention, has_rope, layer_kinds, lm_head, require_causal
 from perfd.flops._shapes import BlockShape, Language, Linear, Scores, SparsePattern, Sublayer, mlp
 
@@ -13,13 +13,9 @@ def _experts(config: Config, prefix: str) -> list[Sublayer]:
     routed_up, routed_down = as_parameters(
         mlp(f"{prefix}experts.0.", GATED, hidden, inner, part="experts", uses=active)
     )
-    up, down = mlp(f"{prefix}shared_expert.", GATED, hidden, inner, part="experts")
+    up, down = branch("s", mlp(f"{prefix}shared_expert.", GATED, hidden, inner, part="experts"))
     router = Linear(f"{prefix}router", hidden, total, "experts", takes_lora=False)
-    # The shared expert is a side branch, "s", so that the routed ones need no gradient of it.
-    return [
-        [router, *routed_up, *(each._replace(feeds="s", reads="qkv") for each in up)],
-        [*routed_down, down[0]._replace(reads="s")],
-    ]
+    return [[router, *routed_up, *up], routed_down + down]
 
 
 def _has_experts(config: Config, number: int) -> bool:

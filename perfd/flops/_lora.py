@@ -32,7 +32,8 @@ class Lora:
             raise config.error(
                 "target_parameters",
                 "is set, as PEFT does for experts. To count those as plain adapters, pass the "
-                "rank alone, or a dict of r and target_modules",
+                "rank alone, or a dict of r and target_modules. docs/flops.md lists the families "
+                "whose experts neither reaches",
             )
         config.refuse(*_VARIANTS)
         if config.get("init_lora_weights") == "mica":  # it freezes B

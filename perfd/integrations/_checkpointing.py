@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 from perfd.integrations._freezing import LAYER, TOWER, part_of
+from perfd.integrations._guards import UncountableError
 
 Parameters = list[tuple[str, bool]]  # each one's name, and whether it trains
 
@@ -20,6 +21,7 @@ class Checkpointing:
             if any(map(_requires_gradients, module._forward_hooks.values()))
             and part_of(f"{name}.") in ("embeddings", None)
         }
+        self._shares_keys = any(getattr(m, "is_kv_shared_layer", False) for m in modules.values())
         self._spared: dict[str, list[int]] = {"language": [], "vision": []}
         self._used: set[str] = set()
         self._function: Any = None  # transformers' own, if it is used
@@ -41,6 +43,10 @@ class Checkpointing:
 
     def options(self) -> dict[str, Any]:
         """Return the arguments for `from_config`."""
+        if self._shares_keys and self._is_reentrant():
+            raise UncountableError(
+                "reentrant checkpointing drops the gradients of keys that layers share"
+            )
         return {
             "recompute": "full" if self._used else "none",
             "early_stop": not self._is_reentrant(),

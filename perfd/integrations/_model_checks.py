@@ -105,7 +105,8 @@ def _check_adapters_on_experts(root: Any, modules: dict[str, Any], language: Lan
         for adapter in getattr(module, "active_adapters", ())
         if adapter in module.lora_A
     }
-    configs = next(filter(None, (getattr(m, "peft_config", None) for m in root.modules())), {})
+    found = (getattr(module, "peft_config", None) for module in root.modules())
+    configs: dict[str, Any] = next(filter(None, found), {})
     for adapter in {adapter for _, adapter in adapted} & configs.keys():
         lora = Lora(configs[adapter])
         is_charged = any(

@@ -215,8 +215,14 @@ def hardware(config, **options):
     return formula(config, **options) + formula(config, "recompute_flops", **options)
 
 
-@pytest.mark.parametrize("model_type", TEXT)
-@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize(
+    ("reentrant", "model_type"),
+    [  # A family's own part is where it stops early. Without that, one of each shape is enough.
+        *((False, name) for name in TEXT),
+        *((True, name) for name in ("llama", "gpt2", "gpt_neox", "bert", "modernbert", "mixtral")),
+        *((True, name) for name in ("deepseek_v3", "deepseek_v4", "nemotron_h", "gemma4_text")),
+    ],
+)
 def test_full_recomputation(model_type, reentrant):
     config = tiny_config(model_type)
     model = build(config)
