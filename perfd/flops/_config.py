@@ -61,7 +61,7 @@ class Config:
         """Let each of `names`' keys stand in for its value, where that is absent."""
         return self.with_defaults(
             {
-                new: self.size(old, least="expert" not in old)
+                new: self.size(old, least=0 if "expert" in old else 1)
                 for old, new in names.items()
                 if self.get(old) is not None
             }

@@ -85,6 +85,7 @@ def test_null_turns_off_what_a_default_would_turn_on():
         ({**LLAMA_3, "num_hidden_layers": 10**9}, "num_hidden_layers must not exceed"),
         ({**LLAMA_3, "num_key_value_heads": 64}, "num_key_value_heads"),
         ({"model_type": "gpt2", "n_embd": -768}, "n_embd"),
+        ({"model_type": "mixtral", "num_experts": "8"}, "a whole number, 0 or more"),
         ({"model_type": "gpt2", "n_embd": 0}, "n_embd"),
         ({"model_type": "gpt2", "add_cross_attention": True}, "add_cross_attention.*count"),
         ({"model_type": "mixtral", "num_experts_per_tok": 9}, "num_experts_per_tok"),
