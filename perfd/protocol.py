@@ -29,6 +29,7 @@ MAX_PEAK_TFLOPS = 1e6  # anything larger was typed in FLOP/s
 
 Precision = Literal["fp32", "tf32", "fp16", "bf16", "fp8", "fp4"]
 PeakSource = Literal["client", "file", "table", "node", "measured", "unknown"]
+FlopsSource = Literal["formula", "counted", "reported"]
 Scope = Literal["rank", "job"]
 Status = Literal["running", "finished", "exited", "failed"]
 Block = Literal["data", "compute"]
@@ -318,6 +319,14 @@ class Snapshot(_Strict):
     )
     peak_measured: bool = described("Whether `peak_tflops` comes from timing matmuls.", False)
     attention: str | None = described("The attention convention that `flops` follows.", None)
+    flops_source: FlopsSource | None = described("Where `flops` comes from.", None)
+    why_uncounted: str | None = described("Why an integration gives no FLOPs, or no work.", None)
+    automatic: bool = described("Whether the counts are the probe's, in a plain loop.", False)
+    takes_over: bool = described(
+        "Whether the script has begun to report after the probe did. The daemon then removes the "
+        "`automatic` counts of this launch, and ignores further ones.",
+        False,
+    )
     unreadable_variables: tuple[str, ...] = described(
         "Variables such as PERFD_SHARED_BY whose value is wrong. What depends on them is absent.",
         (),

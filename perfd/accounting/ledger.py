@@ -91,6 +91,11 @@ class Ledger:
         check_alone(snapshot)
         if now >= self._sweep_at or self._is_hidden_from_reads(snapshot, now):
             self._sweep(now)
+        if run := self._runs.get(snapshot.run):
+            if snapshot.automatic and run.taken_over == _launch(snapshot):
+                return "stale"
+            if snapshot.takes_over and run.taken_over != _launch(snapshot):
+                self._remove_automatic_counts(run, snapshot)
         process = self._processes.get(snapshot.client_id)
         if process is None:
             tombstone = self._tombstones.get(snapshot.client_id)
@@ -221,6 +226,8 @@ class Ledger:
         if snapshot.run not in self._runs:
             self._runs[snapshot.run] = Run(snapshot.run, next(self._serials), self._limits)
         run = self._runs[snapshot.run]
+        if snapshot.takes_over:
+            run.taken_over = _launch(snapshot)
         process = self._processes[snapshot.client_id] = RankProcess(
             snapshot, device_peak, self._limits, now
         )
@@ -233,6 +240,15 @@ class Ledger:
             run.keep(tombstone.attempt_number, tombstone.share.negated())
         run.admit(process)
         self._energy.settle(process, run.counters, now)
+
+    def _remove_automatic_counts(self, run: Run, snapshot: Snapshot) -> None:
+        """Start the run afresh, if the probe has counted the launch that now reports by itself."""
+        processes = list(run.processes.values())
+        if any(
+            p.snapshot.automatic and _launch(p.snapshot) == _launch(snapshot) for p in processes
+        ):
+            for process in processes:
+                self._forget(process)
 
     def _is_hidden_from_reads(self, snapshot: Snapshot, now: float) -> bool:
         """Return whether the snapshot's process or run has expired since the latest sweep."""
@@ -267,6 +283,10 @@ class Ledger:
         if not run.processes:
             del self._runs[run.name]
             self._capacity.remove_run(run.name)
+
+
+def _launch(snapshot: Snapshot) -> tuple[str, str]:
+    return snapshot.tag, snapshot.launch_id
 
 
 def _position(snapshot: Snapshot) -> tuple[str, int, int]:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Literal, get_args
 
 from perfd._compat import forward
 from perfd.accounting._kinds import KINDS
-from perfd.protocol import Activity, PeakSource, described
+from perfd.protocol import Activity, FlopsSource, PeakSource, described
 
 RunState = Literal[
     "failed",
@@ -78,6 +78,9 @@ class Figures(Rates):
     device: str = described('The device\'s name, "mixed" or "unknown".')
     precision: str = described('The precision rated against, "mixed" or "unknown".')
     attention: str = described("The attention convention, if the trainer named one.")
+    flops_source: FlopsSource | Literal["mixed", ""] = described(
+        "Where the FLOPs come from. Empty if there are none, or if the client does not say.", ""
+    )
     peak_source: PeakSource | Literal["mixed"]
     peak_flops_per_second: float | None = described("The peak of all its devices together.")
     device_peak_flops_per_second: float | None = described("The mean peak of one device.")

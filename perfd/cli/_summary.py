@@ -16,6 +16,7 @@ _FROM_RUN = (
     "device",
     "precision",
     "peak_source",
+    "flops_source",
     "device_peak_flops_per_second",
     "goodput_ratio",
     "lifetime_seconds",
@@ -70,8 +71,8 @@ def summarize(
 def as_text(summary: dict[str, Any]) -> list[str]:
     if not summary["runs"]:
         return [
-            "perfd: nothing was reported. After each step of the training loop, call "
-            "perfd.client.report(step, tokens, flops), or use a trainer that perfd counts"
+            "perfd: nothing was reported. perfd counts PyTorch loops and PaddleNLP's Trainer by "
+            "itself. In another loop, call perfd.client.report(step, tokens, flops) after each step"
         ]
     return [line for run in summary["runs"] for line in _run_lines(run)]
 
@@ -82,6 +83,8 @@ def _run_lines(run: dict[str, Any]) -> list[str]:
         rows["MFU"] = f"{figure(100 * run['mfu_ratio'])}%"
         if run["hfu_ratio"] > run["mfu_ratio"]:
             rows["MFU"] += f" (HFU {figure(100 * run['hfu_ratio'])}%)"
+        if run["flops_source"] == "counted":
+            rows["MFU"] += ", from counted FLOPs, which include padding and full attention"
     if run["tokens_per_second"] is not None:
         rows["tokens/s"] = (
             f"{figure(run['tokens_per_second'])} in all, "

@@ -52,6 +52,7 @@ class Client:
         arguments = dict(locals())
         del arguments["self"]
         self._session = Session(resolve(arguments, os.environ))
+        Session.has_own_client = True
         self._session.start()
 
     def report(

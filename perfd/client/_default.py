@@ -38,6 +38,31 @@ def init(arguments: Mapping[str, Any]) -> Session:
         return new
 
 
+def options_with(given: Mapping[str, Any]) -> Options:
+    """Return the options that a callback with these arguments would have. Log nothing."""
+    return resolve({**_init_arguments, **given}, os.environ, lambda *_: None)
+
+
+def init_for_script(given: Mapping[str, Any]) -> None:
+    """Add these arguments to those of the script's own `init()`."""
+    init({**_init_arguments, **given})
+
+
+def make_automatic(automatic: Session, given: Mapping[str, Any]) -> None:
+    """Let the script's first `report()` withdraw this session's counts, and start afresh."""
+
+    def give_way() -> Session:
+        global session
+        with _lock:
+            if session is automatic:
+                options = options_with(given).with_warmup()
+                session = Session(options)
+                session.replace_automatic(automatic)
+            return get_session()
+
+    automatic.give_way, automatic.recorder.is_automatic = give_way, True
+
+
 def init_for_callback(found: Mapping[str, Any], given: Mapping[str, Any], ordinal: int) -> Session:
     """Replace the default session with one that a callback owns.
 
@@ -63,6 +88,19 @@ def script_reports_itself() -> bool:
     if _init_arguments.keys() & {"scope", "cumulative"}:
         return True
     return session is not None and session.is_recording and not session.owned_by_callback
+
+
+def is_set(name: str, given: Mapping[str, Any]) -> bool:
+    """Return whether an argument or a variable sets this option."""
+    return name in {**_init_arguments, **given} or bool(os.environ.get(f"PERFD_{name.upper()}"))
+
+
+def has_own_client() -> bool:
+    return Session.has_own_client
+
+
+def has_reported() -> bool:
+    return run_counter.has_reported
 
 
 def get_session() -> Session:

@@ -4,7 +4,7 @@ import copy
 import os
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from perfd.client._environment.launchers import RankInfo, has_process_group, in_
 from perfd.client._environment.peak import measure_peak
 from perfd.client._environment.process import age_seconds, resident_bytes
 from perfd.client._lifecycle import FLUSH_SECONDS, flush, flush_at_exit, reset_on_fork, status_after
-from perfd.client._options import Options
+from perfd.client._options import Options, clean_text
 from perfd.client._recording.checkpoint import StateError, parse_state
 from perfd.client._recording.counts import in_order
 from perfd.client._recording.device_copies import DeviceCounts
@@ -25,7 +25,7 @@ from perfd.client._recording.device_watch import ReadAllocator
 from perfd.client._recording.open_blocks import BlockHandle, BlockKind, activity_of
 from perfd.client._recording.recorder import Recorder
 from perfd.client._sender import Sender
-from perfd.protocol import COUNT_VARIABLES, Status
+from perfd.protocol import COUNT_VARIABLES, FlopsSource, Status
 
 __all__ = ["DeviceCounts", "End", "Session"]
 
@@ -40,12 +40,15 @@ class Session:
     No method raises an error of its own, unless PERFD_STRICT is set.
     """
 
+    has_own_client = False  # whether the script has made a `Client`
     _lock: threading.RLock
 
     def __init__(self, options: Options) -> None:
         self.options = options
         self.owned_by_callback = False  # if so, only `report_for_callback` counts
-        self._has_ended = self._group_is_parents = False
+        # If set, the script's own report() goes to the session that this returns.
+        self.give_way: Callable[[], Session] | None = None
+        self.has_ended = self._group_is_parents = False
         self._final_status: Status | None = None
         self._start_afresh(None)
         reset_on_fork(self)
@@ -72,7 +75,10 @@ class Session:
 
     def report(self, values: Sequence[Any], *, from_callback: bool = False) -> None:
         """Record one report. `values` are the arguments of `perfd.client.report`, in order."""
-        if self.owned_by_callback and not from_callback:
+        if self.give_way and not from_callback:
+            with self.log.guard("report()"):
+                self.give_way().report(values)
+        elif self.owned_by_callback and not from_callback:
             self.log.warn(
                 "counted twice",
                 "report() is ignored while a callback counts this trainer. To count it yourself, "
@@ -93,6 +99,23 @@ class Session:
         values = [counts] if isinstance(counts, DeviceCounts) else in_order(counts)
         self.report((step, *values), from_callback=True)
 
+    def label_flops(self, source: FlopsSource) -> None:
+        """Say where a callback's FLOPs come from. torch's counter charges attention in full."""
+        self.recorder.flops_source = source
+        if source == "counted":
+            self.recorder.attention = "full"
+
+    def explain(self, why_uncounted: str) -> None:
+        """Give the daemon the reason for a callback's missing counts."""
+        self.recorder.why_uncounted = clean_text(why_uncounted)
+
+    def replace_automatic(self, earlier: "Session") -> None:
+        """Take the name, the peak and the loaded state of a session whose counts are withdrawn."""
+        self._start_afresh(earlier._measurement)
+        self._ordinal, self.recorder.takes_over = earlier._ordinal, True
+        self.recorder.inherit(earlier.recorder)
+        earlier.end("exited", deadline=0.0)
+
     def begin_pause(self, name: str) -> End:
         end = self._begin(activity := activity_of(name))
         if activity != "data" and self._sender is not None:
@@ -109,7 +132,7 @@ class Session:
         return timed(loader, lambda: self.begin_pause("data"))  # deepcopy leaves a lambda alone
 
     def progress(self, stage: str, done: Any, total: Any = None) -> None:
-        if not (self._is_muted or self._has_ended):
+        if not (self._is_muted or self.has_ended):
             self.recorder.progress(stage, done, total)
             if self._sender is None and self._may_announce:
                 self._announce_stage()
@@ -168,7 +191,7 @@ class Session:
         """
         with self._lock:
             status = self._final_status or status
-            self._has_ended, self.is_recording = True, False
+            self.has_ended, self.is_recording = True, False
             self._final_status = None if may_change else status
         if self._sender is None:
             return
@@ -228,7 +251,7 @@ class Session:
         with self.log.guard("report()"), self._lock:
             if self.is_recording:  # another thread came first
                 self.recorder.report(values)
-            elif self._has_ended:
+            elif self.has_ended:
                 self.log.bad_input(
                     "ended", "report() is ignored once a run has ended; init() starts another"
                 )
@@ -278,7 +301,7 @@ class Session:
 
     def _begin(self, kind: BlockKind) -> End:
         """Begin a block, and return the function that ends it."""
-        if self._is_muted or self._has_ended:
+        if self._is_muted or self.has_ended:
             return lambda: None
         recorder = self.recorder
 
@@ -302,7 +325,7 @@ class Session:
 
     def _take_over(self, earlier: "Session") -> None:
         """Go on from the earlier session if it never reported: it was the start of this run."""
-        if not (earlier.is_recording or earlier._has_ended):
+        if not (earlier.is_recording or earlier.has_ended):
             self.recorder.inherit(earlier.recorder)
             sender, identity = earlier._sender, self._identity()
             if sender and self._may_report(identity) and sender.suits(self.options):

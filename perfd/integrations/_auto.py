@@ -4,21 +4,33 @@ import functools
 import importlib
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import perfd.client
 from perfd.client._default import current_log, script_reports_itself
 from perfd.integrations._guards import guarded
 from perfd.integrations._own_reports import reporting_method
+from perfd.integrations._tracking import trainers
 from perfd.integrations._trainer_events import watch_for_exceptions
 
 _PROCESSES = re.compile(r" \(num_proc=\d+\)$")
+# Each module, and the function in _torch/ that takes it.
+_FOR_PLAIN_LOOPS = {
+    "torch": ("watching", "watch_torch"),
+    "torch._dynamo": ("hooks", "prepare"),
+    "torch.distributed.checkpoint": ("watching", "watch_saves"),
+    "safetensors.torch": ("watching", "watch_saves"),
+    "accelerate.accelerator": ("libraries", "watch_accelerate"),
+    "deepspeed.runtime.engine": ("libraries", "watch_deepspeed"),
+}
 
 
 def prepare(module: Any) -> None:
     package = module.__name__.partition(".")[0]
-    if package == "datasets":
+    if module.__name__ in _FOR_PLAIN_LOOPS:
+        prepare_torch([module.__name__])
+    elif package == "datasets":
         module.hf_tqdm = _reporting(module.hf_tqdm)
     elif package in ("transformers", "paddlenlp"):
         watch_for_exceptions(module.Trainer)
@@ -27,13 +39,26 @@ def prepare(module: Any) -> None:
         _before(module.Trainer, "fit", _attach_to_lightning)
 
 
+def prepare_torch(imported: Container[str]) -> None:
+    """Get ready for a plain loop in those of its modules that are imported."""
+    for name, (helper, function) in _FOR_PLAIN_LOOPS.items():
+        if name in imported:
+            found = importlib.import_module(f"perfd.integrations._torch.{helper}")
+            getattr(found, function)(sys.modules[name])
+
+
 def _before(kind: type, name: str, attach: Callable[..., None]) -> None:
     method = getattr(kind, name)
 
     @functools.wraps(method)
     def attaching(*args: Any, **kwargs: Any) -> Any:
         attach(*args, **kwargs)
-        return method(*args, **kwargs)
+        entry = object()
+        try:
+            trainers.append(entry)
+            return method(*args, **kwargs)
+        finally:
+            trainers[:] = [each for each in trainers if each is not entry]
 
     setattr(kind, name, attaching)
 

@@ -73,6 +73,11 @@ class Counter:
         counts = self._attempt(self._stage, batch, head)
         return {"samples": samples_in(batch)} if counts is None else counts
 
+    def check(self, batch: Any) -> None:
+        """Complain at once if the formula does not fit a call with these arguments."""
+        if self._costs:
+            self._attempt(self._describe, self._costs, batch, Head(), {})
+
     def _attempt(self, function: Callable[..., _Result], *args: Any) -> _Result | None:
         try:
             return function(*args)

@@ -65,14 +65,14 @@ def asked_for(batch: Mapping[str, Any]) -> Head:
 class HeadFinder:
     """Finds the `Head` of each call of one transformers model."""
 
-    def __init__(self, model: Any, trainer: Any) -> None:
+    def __init__(self, model: Any, trainer: type = object) -> None:
         text = model.config.get_text_config()
         self._name = type(model).__name__
         self._vocabulary = text.vocab_size
         self._forward_flops = 2 * text.vocab_size * text.hidden_size
         # transformers runs Gemma 4's last layers, which share keys, only on the kept positions.
         self._skips_layers = text.model_type == "gemma4_text" and bool(text.num_kv_shared_layers)
-        self._distills = any(kind.__module__ == _DISTILLATION for kind in type(trainer).__mro__)
+        self._distills = any(kind.__module__ == _DISTILLATION for kind in trainer.__mro__)
         # Accelerate keeps the forward that it wraps for autocast.
         forward = inspect.unwrap(getattr(model, "_original_forward", model.forward))
         self._is_liger = str(getattr(forward, "__module__", "")).startswith("liger_kernel.")

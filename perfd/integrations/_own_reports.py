@@ -1,19 +1,20 @@
-"""Finds out whether an object's methods call perfd's `report()`, without running any of them.
+"""Finds out whether a script or an object's methods call perfd's `report()`, without running them.
 
 It reads bytecode, because a notebook or `python -c` has no source file.
 """
 
 import dis
 import inspect
+import sys
 from collections.abc import Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 
 import perfd.client
 from perfd._interrupts import suppress
 
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
-_LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST")
-_STORES = ("STORE_FAST", "STORE_DEREF")
+_LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST", "LOAD_NAME")
+_STORES = ("STORE_FAST", "STORE_DEREF", "STORE_NAME")
 
 
 def reporting_method(owner: object) -> str | None:
@@ -23,6 +24,34 @@ def reporting_method(owner: object) -> str | None:
             if _uses_report(method, owner, depth=1):
                 return f"{base.__name__}.{name}"
     return None
+
+
+def reporting_code(*, in_modules: bool) -> str | None:
+    """Return the name of code that uses `report`, in this thread's stack or in any module."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        code, names = frame.f_code, frame.f_globals
+        if not _is_ours(names.get("__name__")) and any(
+            map(_is_report, _values_read(code, dict(names)))
+        ):
+            return f"{code.co_name} in {code.co_filename}"
+        frame = frame.f_back
+    for name, module in list(sys.modules.items()) if in_modules else ():
+        values = list(vars(module).values()) if type(module) is ModuleType else []
+        if not _is_ours(name) and (name == "__main__" or any(map(_is_the_client, values))):
+            classes = [each for each in values if type(each) is type]
+            for function in (*values, *(m for each in classes for m in vars(each).values())):
+                if _uses_report(function, None, depth=0) and not _is_ours(function.__module__):
+                    return f"{function.__qualname__}() in {name}"
+    return None
+
+
+def _is_ours(module_name: object) -> bool:
+    return str(module_name).partition(".")[0] == "perfd"
+
+
+def _is_the_client(value: object) -> bool:
+    return value is perfd or value is perfd.client or value is perfd.client.report
 
 
 def _uses_report(function: object, owner: object, depth: int) -> bool:
@@ -80,4 +109,4 @@ def _is_perfds(thing: object) -> bool:
         name = thing.__name__
     else:
         name = (thing if type(thing) is FunctionType else type(thing)).__module__
-    return str(name).partition(".")[0] == "perfd"
+    return _is_ours(name)

@@ -82,26 +82,34 @@ def _joined(tensors: Sequence[Any]) -> Any:
     return sys.modules["torch"].cat([each.to(device) for each in tensors])
 
 
-def total(parts: Sequence[BatchCounts | Staged]) -> BatchCounts | DeviceCounts:
-    """Add up a step's counts. If some are staged, the client adds them up once they arrive."""
+def total(
+    parts: Sequence[BatchCounts | Staged], fixed: BatchCounts | None = None
+) -> BatchCounts | DeviceCounts:
+    """Add up a step's counts. If some are staged, the client adds them up once they arrive.
+
+    The counts in `fixed` replace the sums.
+    """
+    fixed = fixed or {}
     known = [part for part in parts if not isinstance(part, Staged)]
     staged = [part for part in parts if isinstance(part, Staged)]
     if not staged:
-        return _sum(known)
+        return _sum(known) | fixed
     # `read` must not hold on to the device's tensors.
     later = [(part.flat.numel(), part.finish) for part in staged]
     flat = staged[0].flat if len(staged) == 1 else _joined([part.flat for part in staged])
-    return DeviceCounts(flat, partial(_read, known, later))
+    return DeviceCounts(flat, partial(_read, known, later, fixed))
 
 
-def _read(known: list[BatchCounts], later: list[tuple[int, Any]], tensor: Any) -> BatchCounts:
+def _read(
+    known: list[BatchCounts], later: list[tuple[int, Any]], fixed: BatchCounts, tensor: Any
+) -> BatchCounts:
     # The client does not copy from mps or xla, which have no way to do that without waiting.
     flat, start = tensor.numpy() if tensor.is_cpu else None, 0
     counts = list(known)
     for size, finish in later:
         counts.append(finish(None if flat is None else flat[start : start + size]))
         start += size
-    return _sum(counts)
+    return _sum(counts) | fixed
 
 
 def _sum(parts: Sequence[BatchCounts]) -> BatchCounts:

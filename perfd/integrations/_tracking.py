@@ -4,19 +4,18 @@ import inspect
 import itertools
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import perfd.client
 from perfd._interrupts import reraise_interrupt
 from perfd.client._default import check_arguments, init_for_callback
-from perfd.flops import Model
+from perfd.client._session import DeviceCounts
 from perfd.integrations import _states
-from perfd.integrations._batches import samples_in
-from perfd.integrations._counting import BatchCounts, Counter, WorkOf, given_work, why
+from perfd.integrations._counting import BatchCounts, WorkOf
 from perfd.integrations._guards import Patches, guarded
-from perfd.integrations._heads import Head
-from perfd.integrations._staging import Staged, total
+from perfd.protocol import FlopsSource
 
+trainers: list[object] = []  # an entry for each running trainer. A plain loop counts only without
 _FRESH_SECONDS = 10.0
 _requests = itertools.count()
 
@@ -38,92 +37,67 @@ class Request:
             raise ValueError('perfd: attention must be "causal" or "full"')
 
 
+class StepWork(NamedTuple):
+    counts: BatchCounts | DeviceCounts
+    source: FlopsSource
+    problem: str | None = None  # why a count is missing
+
+
+class Loaded(NamedTuple):
+    state: object
+    problem: str  # if there is no state
+
+
+def read_state(folder: Path | None, rank: int, step: int | None) -> Loaded:
+    """Read the state in `folder`, if it was saved at this step."""
+    try:
+        state = _states.read(folder, rank) if folder else None
+    except (OSError, ValueError) as error:
+        reraise_interrupt(error)
+        return Loaded(None, str(error))
+    if isinstance(state, Mapping) and step is not None and state.get("step", step) != step:
+        return Loaded(None, f"the state in {folder} is not of step {step}")
+    return Loaded(state, "the checkpoint has no state of perfd's")
+
+
 class Tracker:
-    """Counts one training, on the default session, so that `perfd.client.pause` works beside it.
+    """Reports one training, on the default session, so that `perfd.client.pause` works beside it.
 
     `found` are the arguments of `init` that come from the trainer.
     """
 
-    def __init__(self, request: Request, found: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        request: Request,
+        found: Mapping[str, Any],
+        advice: str = "Count it yourself with PerfdCallback(work=...).",
+        **fixed: Any,
+    ) -> None:
         if request.work is None:
             found = {**found, "attention": "causal"}
-        self.session = init_for_callback(found, request.options, request.number)
+        self.session = init_for_callback(found, request.options | fixed, request.number)
         self.rank = self.session.rank
         self.patches = Patches()
-        self._work_of = request.work
-        self._counter = Counter(None, None, 1, self._complain)
-        self._pending: list[BatchCounts | Staged] = []
-        self._has_stepped = self._has_complained = self._lacks_flops = False
+        self._advice = "" if request.work else f" {advice}"
+        self._has_stepped = self._has_complained = False
 
     @property
     def is_disabled(self) -> bool:
         return self.session.options.disabled
 
-    def learn(
-        self,
-        costs_of: Callable[[Any], Model],
-        pad_id: int | None,
-        shards: int = 1,
-        *,
-        is_encoder_decoder: bool = False,
-    ) -> None:
-        """Find out what the model costs. `costs_of` takes the attention convention."""
-        costs = None
-        try:
-            if self._work_of is None:
-                costs = costs_of(self.session.options.attention)
-        except Exception as error:
-            reraise_interrupt(error)
-            self._complain(why(error))
-        self._counter = Counter(costs, pad_id, shards, self._complain, is_encoder_decoder)
-
-    @property
-    def counts_a_head(self) -> bool:
-        """Whether the FLOPs that `learn` found include those of an LM head."""
-        return self._counter.has_head
-
-    def _complain(self, reason: str) -> None:
+    def complain(self, reason: str) -> None:
         """Warn once. A problem in the first step is on every rank, so only rank 0 logs it."""
+        self.session.explain(reason)
         if not self._has_complained and (self.rank == 0 or self._has_stepped):
-            advice = "" if self._work_of else " Count it yourself with PerfdCallback(work=...)."
+            advice = "" if "PERFD_" in reason else self._advice
             self.session.log.warn("uncounted", f"there is no MFU: {reason}.{advice}")
         self._has_complained = True
 
-    @guarded
-    def count(self, batch: Any, head: Head | None = None) -> None:
-        """Count one micro-batch. Without `head`, its arguments say where the LM head runs."""
-        if self._work_of is None:
-            self._pending.append(self._counter.count(batch, head))
-        else:
-            self._pending.append(given_work(self._work_of, batch, self._complain))
-
-    def count_tokens_with(self, tokens_of: Callable[[Any], BatchCounts], batch: Any) -> None:
-        """Count the tokens of a batch whose images are not in its input_ids yet."""
-        try:
-            self._pending.append(tokens_of(batch))
-            self._complain("perfd has no formula for this model's vision tower")
-        except Exception as error:
-            reraise_interrupt(error)
-            self._pending.append({"samples": samples_in(batch)})
-            self._complain(why(error))
-
-    def withhold_flops(self, reason: str) -> None:
-        """Leave this step without FLOPs, because some of its work cannot be counted."""
-        self._lacks_flops = True
-        self._complain(reason)
-
-    @property
-    def has_counted(self) -> bool:
-        return bool(self._pending)
-
-    def end_step(self, step: int) -> None:
-        parts, self._pending = self._pending, []
-        if not parts:
-            self._complain("a step ran no batch that perfd could see")
-        elif self._lacks_flops:
-            parts.append({"tokens": 0})
-        self._lacks_flops = False
-        self.session.report_for_callback(step, total(parts))
+    def report(self, step: int, work: StepWork) -> None:
+        if work.problem:
+            self.complain(work.problem)
+        self.session.label_flops(work.source)
+        self.session.report_for_callback(step, work.counts)
         self._has_stepped = True
 
     def pausing(self, name: str) -> Callable[..., Any]:
@@ -156,17 +130,12 @@ class Tracker:
 
     def resume(self, folder: Path | None, step: int, otherwise: object = None) -> None:
         """Load the state in `folder`, if it was saved at this step."""
-        problem = "the checkpoint has no state of perfd's"
-        try:
-            state = _states.read(folder, self.rank) if folder else None
-        except (OSError, ValueError) as error:
-            reraise_interrupt(error)
-            state, problem = None, str(error)
-        if isinstance(state, Mapping) and state.get("step", step) != step:
-            state, problem = None, f"the state in {folder} is not of step {step}"
-        if state is None and otherwise is None:
-            self.session.resume_without_state(problem)
-        self.session.load_state_dict(otherwise if state is None else state)
+        self.load(read_state(folder, self.rank, step), otherwise)
+
+    def load(self, loaded: Loaded, otherwise: object = None) -> None:
+        if loaded.state is None and otherwise is None:
+            self.session.resume_without_state(loaded.problem)
+        self.session.load_state_dict(otherwise if loaded.state is None else loaded.state)
 
     def end(self, *, is_finished: bool) -> None:
         self.patches.undo()

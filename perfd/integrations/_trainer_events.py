@@ -9,7 +9,7 @@ from typing import Any
 
 from perfd.integrations._counting import WorkOf
 from perfd.integrations._guards import guarded
-from perfd.integrations._tracking import Request, Tracker
+from perfd.integrations._tracking import Request, StepWork, Tracker
 
 _MOST_FRAMES = 16
 
@@ -24,6 +24,9 @@ class TrainerEvents:
         return {"_request": self._request, "_tracker": None}
 
     def _start(self, trainer: Any, args: Any, state: Any, kwargs: dict[str, Any]) -> Tracker:
+        raise NotImplementedError
+
+    def _take(self) -> StepWork:
         raise NotImplementedError
 
     def _logs(self, tracker: Tracker) -> dict[str, float]:
@@ -67,7 +70,7 @@ class TrainerEvents:
     @guarded
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._tracker:
-            self._tracker.end_step(state.global_step)
+            self._tracker.report(state.global_step, self._take())
 
     @guarded
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:

@@ -15,10 +15,13 @@ from typing import Any
 
 from perfd.client._session import End
 from perfd.integrations import _states
+from perfd.integrations._batch_counts import BatchCounter
 from perfd.integrations._counting import WorkOf
-from perfd.integrations._forward import as_batch
 from perfd.integrations._guards import guarded
-from perfd.integrations._torch_models import costs_of, hardware_of, is_encoder_decoder, pad_id_of
+from perfd.integrations._torch.formula import Setting
+from perfd.integrations._torch.inputs import as_batch
+from perfd.integrations._torch.models import hardware_of
+from perfd.integrations._torch.probe import Probe
 from perfd.integrations._tracking import Request, Tracker
 
 __all__ = ["PerfdCallback"]
@@ -40,20 +43,30 @@ class PerfdCallback(*_callback_classes()):  # type: ignore[misc]
     """Reports a Trainer's work, pauses and waits for data, and sends MFU to its loggers.
 
     It takes the arguments of `perfd.client.init`, and `work`: a function from a batch to a dict
-    of `report`'s arguments. Without that, it counts a transformers model inside the module.
+    of `report`'s arguments. Without that, it counts the calls of the module's models.
     """
 
     def __init__(self, run: str | None = None, *, work: WorkOf | None = None, **options: Any):
         self._request = Request(run, work, options)
         self._tracker: Tracker | None = None
+        self._probe: Probe | None = None
+        self._batches: BatchCounter | None = None  # for `work`, which gets the loader's batches
         self._open: dict[str, End] = {}
         self._loaded: object = None
         self._last_state: dict[str, Any] = {}  # for a save after fit()
+        self._batch: Any = None
         self._step = 0
 
     def __getstate__(self) -> dict[str, Any]:
         """Strategies that spawn pickle the trainer."""
-        return {**vars(self), "_tracker": None, "_open": {}}
+        return {
+            **vars(self),
+            "_tracker": None,
+            "_probe": None,
+            "_batches": None,
+            "_batch": None,
+            "_open": {},
+        }
 
     @guarded
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
@@ -77,11 +90,13 @@ class PerfdCallback(*_callback_classes()):  # type: ignore[misc]
             tracker.end(is_finished=False)
             return
         self._tracker, self._step = tracker, trainer.global_step
-        tracker.learn(
-            partial(costs_of, pl_module),
-            pad_id_of(pl_module),
-            is_encoder_decoder=is_encoder_decoder(pl_module),
-        )
+        if self._request.work:
+            self._batches = BatchCounter(tracker, self._request.work)
+        else:
+            self._probe = Probe(pl_module, Setting(tracker.session.options.attention), None)
+            self._probe.report_to(tracker, times_calls=False)
+            self._probe.start()
+            self._probe.is_listening = False
         tracker.patches.wrap(trainer.profiler, "start", self._start_action)
         tracker.patches.wrap(trainer.profiler, "stop", self._stop_action)
         tracker.patches.wrap(trainer, "save_checkpoint", partial(_save, tracker, trainer))
@@ -92,9 +107,13 @@ class PerfdCallback(*_callback_classes()):  # type: ignore[misc]
 
     @guarded
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, index: int) -> None:
-        if tracker := self._tracker:
-            tracker.count(batch if self._request.work else as_batch(batch, {}))
-            self._begin("compute", tracker.session.begin_compute)
+        if self._batches:
+            self._batches.count(batch)
+        if self._probe:
+            self._probe.is_listening = True
+            self._batch = dict(batch) if type(batch) is dict else batch  # the module may pop keys
+        if self._tracker:
+            self._begin("compute", self._tracker.session.begin_compute)
 
     @guarded
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
@@ -103,11 +122,15 @@ class PerfdCallback(*_callback_classes()):  # type: ignore[misc]
     @guarded
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
         self._end("compute")
+        if self._probe:
+            batch, self._batch, self._probe.is_listening = self._batch, None, False
+            self._probe.close([as_batch(batch, {})], prefers_batches=True)
         is_accumulating = trainer.global_step == self._step and pl_module.automatic_optimization
-        if self._tracker is None or is_accumulating:
+        counter = self._probe or self._batches
+        if self._tracker is None or counter is None or is_accumulating:
             return
         self._step = trainer.global_step
-        self._tracker.end_step(self._step)
+        self._tracker.report(self._step, counter.take())
         if trainer.is_global_zero and trainer._logger_connector.should_update_logs:
             logs = self._tracker.logs()
             # On the axis of Lightning's own metrics.
@@ -134,13 +157,18 @@ class PerfdCallback(*_callback_classes()):  # type: ignore[misc]
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         for name in list(self._open):  # the rest stays, for a checkpoint on the way out
             self._end(name)
+        if self._probe:
+            self._probe.stop()
         if self._tracker:
             self._tracker.session.leave(exception)
 
     def _stop(self, *, is_finished: bool) -> None:
         for name in list(self._open):
             self._end(name)
+        if self._probe:
+            self._probe.stop()
         tracker, self._tracker = self._tracker, None
+        self._probe = self._batches = self._batch = None
         if tracker is not None:
             tracker.end(is_finished=is_finished)
 

@@ -12,8 +12,9 @@ from paddlenlp.trainer import Trainer, TrainerCallback
 
 from perfd.client._session import End
 from perfd.integrations import _paddle_models
+from perfd.integrations._batch_counts import BatchCounter
 from perfd.integrations._guards import guarded
-from perfd.integrations._tracking import Tracker
+from perfd.integrations._tracking import StepWork, Tracker
 from perfd.integrations._trainer_events import TrainerEvents, watch_for_exceptions
 
 __all__ = ["PerfdCallback"]
@@ -28,6 +29,7 @@ class PerfdCallback(TrainerEvents, TrainerCallback):  # type: ignore[misc]
     from a batch to a dict of `report`'s arguments, for a model that perfd cannot count.
     """
 
+    _batches: BatchCounter
     _end_wait: End | None = None
     _save_seconds: float | None = None
 
@@ -46,9 +48,10 @@ class PerfdCallback(TrainerEvents, TrainerCallback):  # type: ignore[misc]
             return tracker
 
         pad_id = getattr(kwargs.get("tokenizer"), "pad_token_id", None)
-        tracker.learn(partial(_paddle_models.costs_of, model, args), pad_id, shards)
+        self._batches = BatchCounter(tracker, self._request.work)
+        self._batches.learn(partial(_paddle_models.costs_of, model, args), pad_id, shards)
         tracker.session.use_device(_paddle_models.allocator_bytes, _paddle_models.events())
-        tracker.patches.wrap(trainer, "training_step", partial(self._train, tracker, model))
+        tracker.patches.wrap(trainer, "training_step", partial(self._train, model))
         tracker.patches.wrap(trainer, "_maybe_log_save_evaluate", self._then_wait)
         tracker.patches.wrap(trainer, "_save_checkpoint", self._time_save)
         return tracker
@@ -57,19 +60,22 @@ class PerfdCallback(TrainerEvents, TrainerCallback):  # type: ignore[misc]
         self._stop_waiting()
         super()._stop(is_finished=is_finished)
 
-    def _train(
-        self, tracker: Tracker, model: Any, step: Callable[..., Any], *args: Any, **kwargs: Any
-    ) -> Any:
+    def _take(self) -> StepWork:
+        return self._batches.take()
+
+    def _train(self, model: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # Here a batch is still on the host, and those that a resume skips never come.
-        self._count(tracker, model, args[1] if len(args) > 1 else kwargs.get("inputs"))
+        self._count(model, args[1] if len(args) > 1 else kwargs.get("inputs"))
         return step(*args, **kwargs)
 
     @guarded
-    def _count(self, tracker: Tracker, model: Any, batch: Any) -> None:
+    def _count(self, model: Any, batch: Any) -> None:
         if self._request.work is None and _paddle_models.has_placeholders(model, batch):
-            tracker.count_tokens_with(partial(_paddle_models.tokens_with_images, model), batch)
+            self._batches.count_tokens_with(
+                partial(_paddle_models.tokens_with_images, model), batch
+            )
         else:
-            tracker.count(batch)
+            self._batches.count(batch)
 
     def _time_save(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         began_at = time.monotonic()

@@ -10,20 +10,12 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerCallback
 
-from perfd._interrupts import suppress
-from perfd.integrations._calls import Calls
 from perfd.integrations._counting import WorkOf
-from perfd.integrations._forward import ForwardWatch
-from perfd.integrations._guards import UncountableError, guarded
-from perfd.integrations._heads import Head, HeadFinder
-from perfd.integrations._torch_models import (
-    costs_of,
-    find_model,
-    hardware_of,
-    is_encoder_decoder,
-    pad_id_of,
-)
-from perfd.integrations._tracking import Tracker
+from perfd.integrations._guards import guarded
+from perfd.integrations._torch.formula import Setting
+from perfd.integrations._torch.models import hardware_of, pad_id_of
+from perfd.integrations._torch.probe import Probe
+from perfd.integrations._tracking import StepWork, Tracker
 from perfd.integrations._trainer_events import TrainerEvents, watch_for_exceptions
 
 __all__ = ["PerfdCallback", "attach"]
@@ -40,9 +32,7 @@ class PerfdCallback(TrainerEvents, TrainerCallback):  # type: ignore[misc]
     to a dict of `report`'s arguments, for a model that perfd cannot count.
     """
 
-    _watch: ForwardWatch
-    _calls: Calls | None = None
-    _head: Head | None = None  # of the last call, if the loader's batches are what is counted
+    _probe: Probe
     _timed: tuple[Any, Any] = (None, None)  # this epoch's iterator, and its stand-in
     _fetched: list[Any]  # this step's batches, in case no call shows what the model runs
 
@@ -60,35 +50,25 @@ class PerfdCallback(TrainerEvents, TrainerCallback):  # type: ignore[misc]
         if tracker.is_disabled:
             return tracker
 
-        inner = None
-        with suppress(UncountableError):  # `learn` gives the reason
-            inner = find_model(model)
-        tracker.learn(
-            partial(costs_of, model),
-            _pad_id(model, kwargs),
-            _degree(trainer, "sp"),
-            is_encoder_decoder=is_encoder_decoder(model),
-        )
-        self._calls, self._head, self._fetched = None, None, []
-        if self._request.work is None:
-            count = tracker.count if cutting == 1 else self._note_head
-            finder = HeadFinder(inner, trainer) if tracker.counts_a_head else None
-            self._calls = Calls(model, inner, finder, count, tracker.withhold_flops)
-        called = getattr(trainer, "model_wrapped", model)
-        self._watch = ForwardWatch(called, tracker, self._calls, counts=cutting == 1)
+        attention, shards = tracker.session.options.attention, _degree(trainer, "sp")
+        setting = Setting(attention, _pad_id(model, kwargs), shards, cutting > 1, type(trainer))
+        self._probe, self._fetched = Probe(model, setting, self._request.work), []
+        self._probe.report_to(tracker)
+        self._probe.start()
+        self._probe.is_listening = False
         fetch = partial(self._fetch, tracker, cutting > 1)
         tracker.patches.wrap(trainer, "get_batch_samples", fetch)
         return tracker
 
     def _stop(self, *, is_finished: bool) -> None:
         if self._tracker:
-            self._watch.stop()
-            self._calls, self._fetched, self._timed = None, [], (None, None)
+            self._probe.stop()
+            self._fetched, self._timed = [], (None, None)
         super()._stop(is_finished=is_finished)
 
     def _leave(self, error: BaseException) -> None:
         if self._tracker:
-            self._watch.stop()
+            self._probe.stop()
         super()._leave(error)
 
     def _fetch(
@@ -108,25 +88,16 @@ class PerfdCallback(TrainerEvents, TrainerCallback):  # type: ignore[misc]
     def _keep(self, result: Any, is_cut: bool) -> None:
         self._fetched = [_copy_of(batch) for batch in result[0]] if is_cut else result[0]
 
-    def _note_head(self, _: Any, head: Head | None) -> None:
-        """Keep what a call on a slice of the rows says about the head for the whole rows."""
-        self._head = head if head and (head.is_labelled or head.problem) else None
-
     @guarded
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._tracker:
-            self._watch.start()
+            self._probe.is_listening = True
 
-    @guarded
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if tracker := self._tracker:
-            self._watch.stop()
-            if self._calls:
-                self._calls.flush()
-            fetched, self._fetched = self._fetched, []
-            for batch in () if tracker.has_counted else fetched:
-                tracker.count(batch, self._head)
-            tracker.end_step(state.global_step)
+    def _take(self) -> StepWork:
+        fetched, self._fetched = self._fetched, []
+        self._probe.is_listening = False  # a callback may run the model between steps
+        self._probe.close(fetched)
+        return self._probe.take()
 
 
 def attach(

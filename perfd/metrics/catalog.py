@@ -10,6 +10,8 @@ from perfd.metrics.kinds import Group, Labels, Metric, Scrape
 
 __all__ = ["GROUPS", "Scrape"]
 
+_INFO_LABELS = ("device", "precision", "peak_source", "attention", "flops_source")
+
 
 def _field(name: str, help: str, attribute: str | None = None) -> Metric:
     read = attrgetter(attribute or name)
@@ -44,10 +46,10 @@ _RUN = Group(
     (
         Metric(
             "info",
-            "Always 1. The labels name the run's device, precision, source of the peak and "
-            "attention convention.",
-            lambda run: [((run.device, run.precision, run.peak_source, run.attention), 1)],
-            ("device", "precision", "peak_source", "attention"),
+            "Always 1. The labels name the run's device, precision, source of the peak, "
+            "attention convention and source of the FLOPs (formula, counted or reported).",
+            lambda run: [(tuple(getattr(run, name) for name in _INFO_LABELS), 1)],
+            _INFO_LABELS,
         ),
         Metric(
             "state",

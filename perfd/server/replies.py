@@ -19,7 +19,9 @@ _OPAQUE = WithJsonSchema({"type": "object", "additionalProperties": {"type": "ar
 
 @dataclass(frozen=True, kw_only=True)
 class Receipt:
-    result: Literal["accepted", "stale"] = described("`stale`: a later one has arrived already.")
+    result: Literal["accepted", "stale"] = described(
+        "`stale`: a later one has arrived already, or the script has taken over from the probe."
+    )
     figures: Figures | None = described("The run, unless it has been forgotten.")
     stall_after_seconds: float = described("The daemon's --stall-after, for `spent.stalled`.")
     start_limit_seconds: float = described("Its --start-limit: the stall limit before any rate.")

@@ -10,7 +10,7 @@ import transformers
 from perfd.integrations._counting import Counter
 from perfd.integrations._guards import UncountableError
 from perfd.integrations._heads import HeadFinder
-from perfd.integrations._torch_models import costs_of
+from perfd.integrations._torch.models import costs_of
 from tests.flops.test_against_torch import GEMMA4_EXPERTS, LORA_TARGETS
 from tests.flops.test_vision import QWEN_3_5, QWEN_3_5_ROPE, Case
 from tests.support.models import TEXT, build, counted, step_of, tiny_config

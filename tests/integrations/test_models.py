@@ -12,7 +12,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from perfd.flops import ConfigError
 from perfd.integrations._counting import why
 from perfd.integrations._guards import UncountableError
-from perfd.integrations._torch_models import costs_of
+from perfd.integrations._torch.models import costs_of
 from tests.flops.test_vision import CASES, Case
 from tests.support.models import LENGTH, ROWS, TEXT, build, counted, step_of, tiny_config
 

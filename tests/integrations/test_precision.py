@@ -10,7 +10,7 @@ import transformers
 import perfd
 from perfd.devices.rating import PeakResolver
 from perfd.integrations._guards import UncountableError
-from perfd.integrations._torch_models import costs_of, hardware_of
+from perfd.integrations._torch.models import costs_of, hardware_of
 from perfd.protocol import Snapshot
 from tests.support.models import build, counted, step_of, tiny_config
 

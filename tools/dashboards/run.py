@@ -171,7 +171,7 @@ def _basis() -> list[object]:
     device_peak = """
         max by (device, precision, peak_source) (
             perfd_run_info{peak_source!="unknown"}
-            * ignoring (device, precision, peak_source, attention) group_left ()
+            * ignoring (device, precision, peak_source, attention, flops_source) group_left ()
             (perfd_local_peak_flops_per_second / (perfd_local_devices > 0)))"""
     unrated = """
         group by (device, precision, peak_source) (

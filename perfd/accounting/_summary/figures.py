@@ -40,7 +40,7 @@ def live_and_overall(roster: Roster, total: Total, withheld: Withheld) -> tuple[
     rates = _without_mfu(overall_rates(total.sums), withheld)
     too_soon = TOO_SHORT if total.sums.steps else TOO_EARLY
     never_timed = None if total.sums.seconds >= SHORTEST_RATE_SECONDS else too_soon
-    absent = _reasons(rates, withheld.everything or never_timed, withheld.mfu)
+    absent = _reasons(rates, withheld.everything or never_timed, withheld)
     live = _live(roster, total, withheld, absent.get("mfu_ratio"))
     return live, _overall(roster, total, rates, absent)
 
@@ -54,7 +54,7 @@ def _live(roster: Roster, total: Total, withheld: Withheld, no_mfu: Reason | Non
     rates = _without_mfu(live_rates(processes, world_devices, roster.blocked), withheld)
     gone = None if roster.live else no_live_rank(roster.state)
     early = None if has_rate else TOO_SHORT if total.sums.steps else TOO_EARLY
-    absent = _reasons(rates, withheld.everything or gone or early, withheld.mfu)
+    absent = _reasons(rates, withheld.everything or gone or early, withheld)
     return Live(rates, _shares(total.latest_split, no_mfu, absent), absent)
 
 
@@ -83,11 +83,11 @@ def _without_mfu(rates: Rates, withheld: Withheld) -> Rates:
     return replace(rates, mfu_ratio=None, hfu_ratio=None) if withheld.mfu else rates
 
 
-def _reasons(rates: Rates, no_rates: Reason | None, no_peak: Reason | None) -> dict[str, Reason]:
+def _reasons(rates: Rates, no_rates: Reason | None, withheld: Withheld) -> dict[str, Reason]:
     reasons = {}
     if rates.mfu_ratio is None:
-        no_flops = NO_FLOPS if rates.model_flops_per_second is None else None
-        reasons["mfu_ratio"] = no_rates or no_flops or no_peak or TOO_EARLY
+        no_flops = withheld.explain(NO_FLOPS) if rates.model_flops_per_second is None else None
+        reasons["mfu_ratio"] = no_rates or no_flops or withheld.mfu or TOO_EARLY
     if rates.tokens_per_second is None:
         reasons["tokens_per_second"] = no_rates or NO_TOKENS
     return reasons

@@ -47,6 +47,12 @@ class Withheld(NamedTuple):
 
     everything: Reason | None
     mfu: Reason | None
+    why_uncounted: str | None = None  # in the words of a rank's integration
+
+    def explain(self, reason: Reason) -> Reason:
+        """Return the reason, with the integration's own words if it gave any."""
+        why = self.why_uncounted
+        return reason._replace(text=f"perfd counts no FLOPs: {why}.") if why else reason
 
     @classmethod
     def of(cls, roster: Roster, findings: Sequence[Finding]) -> "Withheld":
@@ -65,4 +71,5 @@ class Withheld(NamedTuple):
         elif any(process.is_ambiguous for process in ranks):
             everything = reason(AMBIGUOUS_SCOPE, OTHER_RANKS)
         has_no_peak = any(p.has_reported and p.device_peak.problem for p in roster.current)
-        return cls(everything, reason(UNKNOWN_PEAK) if has_no_peak else None)
+        why = next(filter(None, (p.snapshot.why_uncounted for p in roster.representative)), None)
+        return cls(everything, reason(UNKNOWN_PEAK) if has_no_peak else None, why)

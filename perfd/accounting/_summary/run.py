@@ -77,12 +77,14 @@ def _devices(roster: Roster) -> Fields:
     world_devices, local_devices = processes[0].world_devices, sum(each.devices for each in live)
     peak = total_peak(processes)
     one_peak = peak and peak / sum(each.devices for each in processes)
+    sources = [source for each in processes if (source := each.snapshot.flops_source)]
     return {
         "world_devices": world_devices,
         "coverage_ratio": min(local_devices / world_devices, 1.0),
         "device": _common(each.device_peak.device or "unknown" for each in processes),
         "precision": _common(each.device_peak.precision or "unknown" for each in processes),
         "attention": _common(each.snapshot.attention or "" for each in processes),
+        "flops_source": _common(sources) if sources else "",
         "peak_source": _common(p.device_peak.source for p in processes) if peak else "unknown",
         "peak_flops_per_second": one_peak * world_devices if one_peak and live else None,
         "device_peak_flops_per_second": one_peak,

@@ -24,6 +24,7 @@ STEP, TOKENS, FLOPS = range(3)
 MAX_COUNT = 1e30
 IN_FLIGHT = object()  # holds the place of a count that is still being copied from a device
 UNKNOWN = object()  # a count that an integration lacks. The integration logs the reason
+NO_TOKENS = object()  # of a model that takes none. Nothing is lost
 
 _LIMITS = (MAX_INTEGER, *[MAX_COUNT] * (len(NAMES) - 1))
 _ABSENT = {**dict.fromkeys(NAMES[1:], 0), "tokens": UNKNOWN, "flops": None}
@@ -33,7 +34,10 @@ _PLAIN = (int, float)
 
 def in_order(counts: Mapping[str, Any]) -> list[Any]:
     """Return an integration's counts in the order of NAMES, without the step."""
-    return [*{**_ABSENT, **counts}.values()]
+    values = [*{**_ABSENT, **counts}.values()]
+    if values[0] is None:
+        values[0] = NO_TOKENS
+    return values
 
 
 def to_number(index: int, value: Any) -> float:
@@ -120,7 +124,7 @@ class CountReader:
         return True
 
     def _convert(self, counts: list[Any], index: int, value: Any) -> None:
-        if value is None and index >= FLOPS:
+        if value is NO_TOKENS or (value is None and index >= FLOPS):
             counts[index] = None
             return
         if isinstance(value, int) and type(value) is not bool and 0 <= value <= _LIMITS[index]:

@@ -22,7 +22,7 @@ from perfd.client._recording.events import EventQueue
 from perfd.client._recording.open_blocks import OpenBlock, activity_of
 from perfd.client._recording.resume import ProcessTotals, ResumeTracker
 from perfd.client._recording.stages import for_snapshot
-from perfd.protocol import Block, Memory, Snapshot, Status
+from perfd.protocol import Block, FlopsSource, Memory, Snapshot, Status
 
 
 class Recorder:
@@ -53,7 +53,10 @@ class Recorder:
         self._options = options
         self._clock = clock
         self._resident_bytes = resident_bytes
-        self._attention = options.attention
+        self.attention = options.attention
+        self.flops_source: FlopsSource = "reported"
+        self.why_uncounted: str | None = None
+        self.is_automatic = self.takes_over = False
 
         self._client_id = os.urandom(12).hex()  # not `random`: trainers seed it alike
         self._sequence = itertools.count()
@@ -181,7 +184,11 @@ class Recorder:
             precision=measured.precision if measured else options.precision,
             peak_tflops=measured.tflops if measured else given_peak,
             peak_measured=measured is not None,
-            attention=self._attention,
+            attention=self.attention,
+            flops_source=self.flops_source if counted.total.flops else None,
+            why_uncounted=self.why_uncounted,
+            automatic=self.is_automatic,
+            takes_over=self.takes_over,
             unreadable_variables=options.unreadable,
             total_steps=options.total_steps,
             step=totals.step,
@@ -222,7 +229,7 @@ class Recorder:
         given = self._options.attention
         if not isinstance(found, str) or given not in (None, "causal", "full"):
             return  # a label of the user's own contradicts nothing
-        self._attention = found
+        self.attention = found
         if given not in (None, found):
             self.log.warn(
                 "attention",

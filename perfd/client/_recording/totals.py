@@ -114,7 +114,7 @@ class RunningTotals:
             self._has_tokens = True
         if flops is None:
             flops = padding_flops = recompute_flops = flops_gap = 0
-            self.flops_incomplete |= tokens > 0
+            self.flops_incomplete |= tokens > 0 or bool(samples)
 
         self.latest = TimedWork(
             tokens=before.tokens + tokens,

@@ -1,6 +1,7 @@
 """Python runs this at its start, in every process under `perfd run`, which puts it on PYTHONPATH.
 
-It imports nothing of perfd's until a trainer is imported. Any Python 3 must be able to parse it.
+It imports nothing of perfd's until torch or a trainer is imported. Any Python 3 must be able to
+parse it.
 """
 
 import importlib.machinery
@@ -15,12 +16,21 @@ if TYPE_CHECKING:
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _ABOVE_PERFD = os.path.dirname(os.path.dirname(os.path.dirname(_HERE)))
 _IS_TOO_OLD = sys.version_info < (3, 10)
-_WATCHED = (
+_TRAINERS = (
     "transformers.trainer",
     "lightning.pytorch.trainer.trainer",
     "pytorch_lightning.trainer.trainer",
     "paddlenlp.trainer.trainer",
+    "torch",
+)
+_WATCHED = (
+    *_TRAINERS,
     "datasets.arrow_dataset",
+    "torch._dynamo",
+    "torch.distributed.checkpoint",
+    "safetensors.torch",
+    "accelerate.accelerator",
+    "deepspeed.runtime.engine",
 )
 
 
@@ -38,7 +48,8 @@ class _Loader:
         self._loader.exec_module(module)
         if _IS_TOO_OLD:
             problem = "it needs Python 3.10 or later"
-            print("perfd: not attached to", module.__name__, "-", problem, file=sys.stderr)
+            if module.__name__ in _TRAINERS:
+                print("perfd: not attached to", module.__name__, "-", problem, file=sys.stderr)
             return
         try:
             from perfd.integrations._auto import prepare

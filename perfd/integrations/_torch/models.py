@@ -6,14 +6,13 @@ from typing import Any
 
 import torch
 
-from perfd.client import _default
 from perfd.flops import ConfigError, Model, from_config
 from perfd.flops._lora import Lora
-from perfd.integrations._checkpointing import Checkpointing
 from perfd.integrations._freezing import frozen_parts
 from perfd.integrations._guards import UncountableError
-from perfd.integrations._model_checks import WRAPPER, check_against_config, language_of
-from perfd.integrations._precision import precision_of
+from perfd.integrations._torch.checkpointing import Checkpointing
+from perfd.integrations._torch.model_checks import WRAPPER, check_against_config, language_of
+from perfd.integrations._torch.precision import LEAST_SHARE, precision_of, size_of
 
 
 def find_model(root: Any) -> Any:
@@ -58,7 +57,6 @@ def costs_of(root: Any, attention: Any) -> Model:
     if lora is not None:
         Lora(lora)
     check_against_config(root, model, language, attention)
-    _check_the_peak_is_known(model)
 
     named = model.named_parameters(remove_duplicate=False)
     checkpointing = Checkpointing(model)
@@ -86,13 +84,6 @@ def costs_of(root: Any, attention: Any) -> Model:
     return from_config(model.config, attention, lora=lora, **options)
 
 
-def _check_the_peak_is_known(model: Any) -> None:
-    """Raise if neither `hardware_of` nor the user gave a precision. The daemon would take bf16."""
-    options = _default.session.options if _default.session else None
-    if not (options and (options.precision or options.peak_tflops not in (None, "measure"))):
-        precision_of(model, None)
-
-
 def _active_adapter(root: Any) -> tuple[str, Any]:
     """Return the name and the config of PEFT's active adapter. The config is None without one."""
     modules = list(root.modules())
@@ -114,19 +105,46 @@ def hardware_of(model: Any, device: Any, autocast: str | None) -> dict[str, Any]
     else:  # a device map spreads one process over several
         places = {each.device for each in model.parameters() if each.device.type == device.type}
         found = {"devices": len(places) or 1}
-    with contextlib.suppress(UncountableError):
-        model = find_model(model)  # without a frozen teacher beside it
     try:
-        precision = precision_of(model, autocast)
-    except UncountableError:  # costs_of gives the reason
+        precision = precision_of(_without_a_teacher(model), autocast)
+    except UncountableError:  # why_no_peak_fits gives the reason
         precision = None
-    if precision == "fp32" and device.type == "cuda" and _allows_tf32():
+    if precision == "fp32" and device.type == "cuda" and _uses_tf32(model, device):
         precision = "tf32"
     return {**found, "precision": precision}
 
 
-def _allows_tf32() -> bool:
-    matmul = torch.backends.cuda.matmul
-    if (newer := getattr(matmul, "fp32_precision", "none")) != "none":  # the two may not be mixed
+def why_no_peak_fits(model: Any) -> str | None:
+    """Return the reason if the model's precision is unknown. The daemon would take bf16."""
+    try:
+        precision_of(_without_a_teacher(model), None)
+    except UncountableError as error:
+        return str(error)
+    return None
+
+
+def _without_a_teacher(root: Any) -> Any:
+    with contextlib.suppress(UncountableError):
+        return find_model(root)
+    return root
+
+
+def _uses_tf32(model: Any, device: Any) -> bool:
+    """By default, cuDNN runs convolutions and RNNs in TF32, and cuBLAS runs matmuls in fp32."""
+    if _allows_tf32(torch.backends.cuda.matmul):
+        return True
+    kinds = (torch.nn.modules.conv._ConvNd, torch.nn.RNNBase)
+    layers = [each for each in model.modules() if isinstance(each, kinds)]
+    size = sum(size_of(weight) for each in layers for weight in each.parameters())
+    return (
+        size > LEAST_SHARE * sum(map(size_of, model.parameters()))
+        and _allows_tf32(getattr(torch.backends.cudnn, "conv", torch.backends.cudnn))
+        and not torch.version.hip
+        and torch.cuda.get_device_capability(device) >= (8, 0)
+    )
+
+
+def _allows_tf32(settings: Any) -> bool:
+    if (newer := getattr(settings, "fp32_precision", "none")) != "none":  # the two may not be mixed
         return bool(newer == "tf32")
-    return bool(matmul.allow_tf32)
+    return bool(getattr(settings, "allow_tf32", False))

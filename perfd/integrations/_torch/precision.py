@@ -13,7 +13,7 @@ from perfd.integrations._guards import UncountableError
 
 _NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 _FASTEST_FIRST = ("fp8", "bf16", "fp16", "fp32")
-_LEAST_SHARE = 0.01  # of the weights. A precision that fewer of them use does not decide the peak
+LEAST_SHARE = 0.01  # of the weights. A precision that fewer of them use does not decide the peak
 # The layers of these packages unpack their weights, and multiply in the type of their inputs.
 _WEIGHT_ONLY = {"aqlm", "auto_gptq", "awq", "gptqmodel", "hqq"}
 _NOT_WEIGHT_ONLY = {"QQQLinear", "W4AFP8Linear"}  # gptqmodel's exceptions
@@ -50,7 +50,7 @@ def precision_of(model: Any, autocast: str | None) -> str | None:
     ]
     for precision, description, size in kinds:
         (known if precision else unknown)[precision or description] += size
-    least = _LEAST_SHARE * (known.total() + unknown.total())
+    least = LEAST_SHARE * (known.total() + unknown.total())
     if unknown.total() > least:
         raise UncountableError(
             f"perfd does not know which peak fits the model's {unknown.most_common(1)[0][0]}, "
@@ -59,7 +59,20 @@ def precision_of(model: Any, autocast: str | None) -> str | None:
     return next((name for name in _FASTEST_FIRST if known[name] > least), autocast)
 
 
+def name_of(dtype: Any) -> str | None:
+    return _NAMES.get(dtype)
+
+
+def fastest_of(flops: Counter[Any]) -> str | None:
+    """Return the fastest precision of 1% or more of these FLOPs, which are by dtype."""
+    used = [dtype for dtype, each in flops.items() if each > LEAST_SHARE * flops.total()]
+    names = {"fp8" if "float8" in str(each) else _NAMES.get(each) for each in used}
+    return next((name for name in _FASTEST_FIRST if name in names), None)
+
+
 def size_of(parameter: Any) -> int:
+    if isinstance(parameter, torch.nn.parameter.UninitializedParameter):
+        return 0
     return int(getattr(parameter, "ds_numel", None) or parameter.numel())  # ZeRO-3 empties them
 
 

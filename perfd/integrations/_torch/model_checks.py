@@ -10,7 +10,7 @@ from perfd.flops._lora import Lora
 from perfd.flops._shapes import Language, linears
 from perfd.integrations._freezing import LAYER, TOWER, part_of
 from perfd.integrations._guards import UncountableError
-from perfd.integrations._precision import features_of, is_quantised, packed_size, size_of
+from perfd.integrations._torch.precision import features_of, is_quantised, packed_size, size_of
 
 WRAPPER = re.compile(r"(_checkpoint_wrapped_module|_fsdp_wrapped_module|_orig_mod)\.")
 _PEFT_WRAPPER = re.compile(r"(base_layer|original_module|modules_to_save\.[^.]+)\.")

@@ -1,0 +1,1 @@
+"""The probe that counts any PyTorch training. All the adapters for torch share it."""

@@ -1,0 +1,223 @@
+"""Wraps the places in torch at which training shows, and tells one listener about them.
+
+Modules get no hooks, which torch.compile, TorchScript and pickle would see. For the first steps,
+`Module.__call__` is wrapped, to find the modules that are called from outside any other. After
+that only their classes are wrapped, so the layers inside cost nothing.
+"""
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+from perfd.client._default import current_log
+from perfd.integrations._torch.graphs import Graph
+from perfd.integrations._torch.operators import active_counter
+
+Around = Callable[..., Any]  # takes the function, and its arguments
+
+_set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+_Module = torch.nn.Module
+_RAISED = object()
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
+_skipped: set[Any] = set()  # code that waits for the import of torch.compile
+
+
+class Listener(Protocol):
+    """Each `begin` returns the function to call with the result, or None to be left out."""
+
+    def begin_call(self, module: Any, args: Any, kwargs: Any) -> Callable[..., None] | None: ...
+    def begin_backward(self, *args: Any, **kwargs: Any) -> Callable[..., None] | None: ...
+    def begin_inner_backward(self, *args: Any, **kwargs: Any) -> Callable[..., None] | None: ...
+    def begin_inner_graph(self, graph: Graph, args: Any) -> Callable[..., None] | None: ...
+
+
+class _State:
+    listener: Listener | None = None
+    is_inside = False  # a module's call or a backward pass, on any thread
+    module_call: Any = None  # torch's own, while all modules are watched
+    has_prepared = False
+    on_first_backward: Callable[[], object] | None = None  # it may set a listener
+    autocast: Any = None  # the dtype in which a module has run, while all modules were watched
+
+
+state = _State()
+
+
+def untraced(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call a function of perfd's. torch.compile leaves it alone, and an error is only logged."""
+    compiler = _set_eval_frame(None)
+    try:
+        return function(*args, **kwargs)
+    except Exception as error:
+        current_log().unexpected(f"{function.__name__}()", error)
+        return None
+    finally:
+        _set_eval_frame(compiler)
+
+
+def skip_frames(*functions: Any) -> None:
+    """Keep torch.compile from compiling these functions. It still compiles what they call."""
+    _skipped.update(function.__code__ for function in functions)
+    if state.has_prepared:
+        while _skipped:
+            sys.modules["torch._dynamo.eval_frame"].skip_code(_skipped.pop())
+
+
+def is_recording() -> bool:
+    """Return whether this call is traced, or captured in a CUDA graph. It then does no work."""
+    if torch._C._is_tracing() or torch._C._get_dispatch_mode(_FAKE) is not None:
+        return True
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+def is_compiled_in_place(module: Any) -> bool:
+    return getattr(module, "_compiled_call_impl", None) is not None
+
+
+def is_compiled(module: Any) -> bool:
+    return "_orig_mod" in module._modules or is_compiled_in_place(module)
+
+
+def _call_module(call: Any, module: Any, args: Any, kwargs: Any) -> Any:
+    listener = state.listener
+    if state.module_call and torch._C._is_any_autocast_enabled():
+        untraced(_note_autocast)
+    if listener is None or state.is_inside:
+        return call(*args, **kwargs)
+    end, output = None, _RAISED
+    try:
+        end = untraced(listener.begin_call, module, args, kwargs)
+        if end is not None:
+            state.is_inside = True
+        output = call(*args, **kwargs)
+        return output
+    finally:
+        if end is not None:
+            state.is_inside = False
+            untraced(end, None if output is _RAISED else output, output is not _RAISED)
+
+
+def _note_autocast() -> None:
+    if not torch.is_grad_enabled():
+        return
+    if not hasattr(torch, "get_autocast_dtype"):  # before torch 2.4
+        is_gpu = torch.is_autocast_enabled()
+        state.autocast = (
+            torch.get_autocast_gpu_dtype() if is_gpu else torch.get_autocast_cpu_dtype()
+        )
+        return
+    for device in ("cuda", "xpu", "cpu"):
+        if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != torch.float32:
+            state.autocast = torch.get_autocast_dtype(device)
+
+
+def _watched_call(kind: type, own: Any) -> Any:
+    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        call = own.__get__(self) if own else super(kind, self).__call__  # type: ignore[arg-type]
+        if is_compiling():
+            return call(*args, **kwargs)
+        return _call_module(call, self, args, kwargs)
+
+    skip_frames(__call__)
+    __call__.is_perfds = True  # type: ignore[attr-defined]
+    return __call__
+
+
+def watch_class(kind: type) -> None:
+    """Tell the listener of the calls of this class's modules, from now on."""
+    if not getattr(own := vars(kind).get("__call__"), "is_perfds", False) and kind is not _Module:
+        kind.__call__ = _watched_call(kind, own)  # type: ignore[method-assign]
+
+
+def watch_all_modules(is_on: bool) -> None:
+    if is_on and state.module_call is None:
+        prepare()
+        state.module_call = _Module.__call__
+        _Module.__call__ = _watched_call(_Module, state.module_call)
+    elif not is_on and state.module_call and getattr(_Module.__call__, "is_perfds", False):
+        _Module.__call__, state.module_call = state.module_call, None
+
+
+def prepare(_: object = None) -> None:
+    """Get ready for torch.compile, which must see torch's own `Module.__call__` at its import."""
+    if state.has_prepared:
+        return
+    importlib.import_module("torch._dynamo")  # every optimizer imports it too
+    state.has_prepared = True
+    skip_frames(untraced, _call_module, _run_backward, _run_graph, wrap(_State, "", _run_graph))
+    graphs = importlib.import_module("torch._dynamo.output_graph")
+    wrap(graphs.OutputGraph, "call_user_compiler", _compile)
+
+
+def wrap(owner: Any, name: str, around: Around) -> Any:
+    """Have `around(function, *args, **kwargs)` called in a function's place, for good."""
+    function: Any = getattr(owner, name, None)
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(function, *args, **kwargs)
+
+    wrapper.perfd_around = around  # type: ignore[attr-defined]
+    if function is not None and getattr(function, "perfd_around", None) is not around:
+        setattr(owner, name, wrapper)
+    return wrapper
+
+
+def watch_backward_passes() -> None:
+    """torch has one private function behind `backward` and `grad` since 2.3."""
+    is_newer = hasattr(torch.autograd, "_engine_run_backward")
+    wrap(torch.autograd, "_engine_run_backward" if is_newer else "backward", _run_backward)
+
+
+def _run_backward(run: Any, *args: Any, **kwargs: Any) -> Any:
+    if is_compiling():
+        return run(*args, **kwargs)
+    if state.listener is None and state.on_first_backward:
+        untraced(state.on_first_backward)
+    listener, was_inside = state.listener, state.is_inside
+    if listener is None:
+        return run(*args, **kwargs)
+    end, has_returned = None, False
+    try:
+        begin = listener.begin_inner_backward if was_inside else listener.begin_backward
+        if (end := untraced(begin, *args, **kwargs)) is not None:
+            state.is_inside = True
+        result = run(*args, **kwargs)
+        has_returned = True
+        return result
+    finally:
+        if end is not None:
+            state.is_inside = was_inside
+            untraced(end, has_returned)
+
+
+def _compile(call_compiler: Any, output: Any, module: Any, inputs: Any) -> Any:
+    """Keep each graph that trains, to count it when it runs. Other graphs stay untouched."""
+    compiled = call_compiler(output, module, inputs)
+    is_saved = getattr(output, "export", False) or getattr(output, "package", None) is not None
+    if is_saved or not any(getattr(each, "requires_grad", False) for each in inputs):
+        return compiled
+    return functools.partial(_run_graph, Graph(module), compiled)
+
+
+def _run_graph(graph: Graph, compiled: Any, *args: Any) -> Any:
+    if not state.is_inside and torch._C._len_torch_dispatch_stack() == 0:
+        # A compiled function calls the model, so this is the outermost call that can be seen.
+        return _call_module(functools.partial(_run_graph_inside, graph, compiled), graph, args, {})
+    return _run_graph_inside(graph, compiled, *args)
+
+
+def _run_graph_inside(graph: Graph, compiled: Any, *args: Any) -> Any:
+    end = None
+    try:
+        if state.listener and active_counter():
+            end = untraced(state.listener.begin_inner_graph, graph, args)
+        return compiled(*args)
+    finally:
+        if end is not None:
+            untraced(end)

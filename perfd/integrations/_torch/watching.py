@@ -1,0 +1,134 @@
+"""Starts a `Loop` when training begins, and tells it of optimizers, loaders and checkpoints."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from perfd.client._session import End
+from perfd.integrations import _tracking
+from perfd.integrations._torch import hooks
+from perfd.integrations._torch.hooks import untraced
+from perfd.integrations._torch.loop import Loop
+from perfd.integrations._tracking import Request
+
+# The functions that write a checkpoint. Each is wrapped under all the names that torch gives it.
+SAVERS = {
+    "torch": ("save",),
+    "torch.distributed.checkpoint": ("save", "save_state_dict", "async_save"),
+    "safetensors.torch": ("save_file",),
+}
+
+loop: Loop | None = None
+_has_hook = False
+
+
+def watch_torch(_: object) -> None:
+    """Wait for the first optimizer or backward pass. A script that does not train pays nothing."""
+    hooks.wrap(torch.optim.Optimizer, "__init__", _on_optimizer)
+    hooks.watch_backward_passes()
+    hooks.state.on_first_backward = begin
+    hooks.wrap(torch.utils.data.DataLoader, "__iter__", waiting_for_data)
+    hooks.wrap(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", waiting_for_data)
+    scaler = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
+    hooks.wrap(scaler, "update", _on_scaler_update)
+    hooks.skip_frames(
+        _on_optimizer, waiting_for_data, _on_scaler_update, saving, _in_a_pause, _saving_to_a_file
+    )
+    watch_saves(torch)
+
+
+def watch_saves(module: Any) -> None:
+    for name in SAVERS[module.__name__]:
+        function = getattr(module, name, None)
+        hooks.wrap(module, name, _saving_to_a_file if module is torch else saving)
+        # pickle and `from ... import` find a function in the module that defines it.
+        home = sys.modules.get(getattr(function, "__module__", ""))
+        if function is not None and getattr(home, name, None) is function:
+            setattr(home, name, getattr(module, name))
+
+
+def begin() -> Loop | None:
+    """Return the loop that counts now. The first call outside a trainer starts one."""
+    if loop is None and hooks.state.listener is None and not _tracking.trainers:
+        replace(Loop(Request(None, None, {})))
+    return active()
+
+
+def replace(new: Loop) -> None:
+    global loop, _has_hook
+    loop = new
+    if not _has_hook:
+        _has_hook = True
+        # torch.compile traces an optimizer's hooks. Its step has a graph break there anyway.
+        hook = torch._dynamo.disable(_after_step)
+        sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(hook)
+
+
+def active() -> Loop | None:
+    return loop if loop is not None and loop.is_active else None
+
+
+def _on_optimizer(create: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    create(*args, **kwargs)
+    if not hooks.is_compiling() and (found := untraced(begin)):
+        untraced(found.probe.search)
+
+
+def _after_step(optimizer: Any, *_: Any) -> None:
+    if loop is not None:
+        untraced(loop.on_optimizer_step, optimizer)
+
+
+def _on_scaler_update(update: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any) -> Any:
+    result = update(scaler, *args, **kwargs)
+    if loop is not None and not hooks.is_compiling() and getattr(scaler, "_enabled", False):
+        untraced(loop.on_scaler_update)
+    return result
+
+
+def _begin_pause(name: str) -> End | None:
+    found = active()
+    if found is None or found.tracker is None or not found.probe.is_on_its_thread:
+        return None  # a thread that prefetches or saves keeps nobody waiting
+    return found.tracker.session.begin_pause(name)
+
+
+def _in_a_pause(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if loop is None or hooks.is_compiling():
+        return function(*args, **kwargs)
+    end = untraced(_begin_pause, name)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        if end is not None:
+            untraced(end)
+
+
+def waiting_for_data(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return _in_a_pause("data", function, args, kwargs)
+
+
+def saving(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return _in_a_pause("checkpoint", function, args, kwargs)
+
+
+def _saving_to_a_file(save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """torch also pickles each tensor with `save`, into memory."""
+    target = args[1] if len(args) > 1 else kwargs.get("f")
+    if type(target).__name__ == "BytesIO":
+        return save(*args, **kwargs)
+    return saving(save, *args, **kwargs)
+
+
+def _forget() -> None:
+    """A loader's forked worker is no rank. A forked rank starts a loop of its own."""
+    global loop
+    loop, hooks.state.listener, hooks.state.is_inside = None, None, False
+    hooks.watch_all_modules(False)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget)
