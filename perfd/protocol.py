@@ -322,10 +322,10 @@ class Snapshot(_Strict):
     flops_source: FlopsSource | None = described("Where `flops` comes from.", None)
     why_uncounted: str | None = described("Why an integration gives no FLOPs, or no work.", None)
     automatic: bool = described("Whether the counts are the probe's, in a plain loop.", False)
-    takes_over: bool = described(
-        "Whether the script has begun to report after the probe did. The daemon then removes the "
-        "`automatic` counts of this launch, and ignores further ones.",
-        False,
+    takes_over: str | None = described(
+        "The run that the probe counted before the script began to report. The daemon removes "
+        "that run's `automatic` counts of this launch, and ignores further ones.",
+        None,
     )
     unreadable_variables: tuple[str, ...] = described(
         "Variables such as PERFD_SHARED_BY whose value is wrong. What depends on them is absent.",

@@ -30,6 +30,7 @@ _SWEEP_SECONDS = 1.0
 MAX_RUNS = 4096
 MAX_PROCESSES = 20_000
 _MAX_TOMBSTONES = 2048  # of about 2.5 kB each
+_MAX_TAKEOVERS = 1024
 
 _logger = logging.getLogger("perfd.accounting")
 
@@ -78,6 +79,7 @@ class Ledger:
         self._serials = itertools.count()
         self._processes: dict[str, RankProcess] = {}
         self._tombstones: OrderedDict[str, _Tombstone] = OrderedDict()
+        self._takeovers: OrderedDict[tuple[str, ...], float] = OrderedDict()  # when last heard of
         self._max_tombstones = max_tombstones
         self._capacity = Capacity(max_runs, max_ranks, max_bytes)
         # A client that started before this may have been counted, here or by an earlier daemon.
@@ -91,11 +93,10 @@ class Ledger:
         check_alone(snapshot)
         if now >= self._sweep_at or self._is_hidden_from_reads(snapshot, now):
             self._sweep(now)
-        if run := self._runs.get(snapshot.run):
-            if snapshot.automatic and run.taken_over == _launch(snapshot):
-                return "stale"
-            if snapshot.takes_over and run.taken_over != _launch(snapshot):
-                self._remove_automatic_counts(run, snapshot)
+        if snapshot.automatic and self._is_taken_over(snapshot, now):
+            return "stale"
+        if snapshot.takes_over:
+            self._take_over(snapshot.takes_over, snapshot, now)
         process = self._processes.get(snapshot.client_id)
         if process is None:
             tombstone = self._tombstones.get(snapshot.client_id)
@@ -226,8 +227,6 @@ class Ledger:
         if snapshot.run not in self._runs:
             self._runs[snapshot.run] = Run(snapshot.run, next(self._serials), self._limits)
         run = self._runs[snapshot.run]
-        if snapshot.takes_over:
-            run.taken_over = _launch(snapshot)
         process = self._processes[snapshot.client_id] = RankProcess(
             snapshot, device_peak, self._limits, now
         )
@@ -241,14 +240,26 @@ class Ledger:
         run.admit(process)
         self._energy.settle(process, run.counters, now)
 
-    def _remove_automatic_counts(self, run: Run, snapshot: Snapshot) -> None:
-        """Start the run afresh, if the probe has counted the launch that now reports by itself."""
-        processes = list(run.processes.values())
-        if any(
-            p.snapshot.automatic and _launch(p.snapshot) == _launch(snapshot) for p in processes
-        ):
+    def _is_taken_over(self, snapshot: Snapshot, now: float) -> bool:
+        """A later launch may have the same id, so the process's start counts too."""
+        at = self._takeovers.get((snapshot.run, *_launch(snapshot)))
+        return at is not None and now - snapshot.age_seconds <= at + self._limits.stall_after
+
+    def _take_over(self, name: str, snapshot: Snapshot, now: float) -> None:
+        """Forget the run that the probe has counted, in the launch that now reports by itself."""
+        launch = _launch(snapshot)
+        earlier = self._takeovers.pop((name, *launch), None)
+        self._takeovers[(name, *launch)] = now
+        if len(self._takeovers) > _MAX_TAKEOVERS:
+            self._takeovers.popitem(last=False)
+        if name not in self._runs or (earlier and now - earlier <= self._limits.stall_after):
+            return
+        processes = list(self._runs[name].processes.values())
+        if any(each.snapshot.automatic and _launch(each.snapshot) == launch for each in processes):
             for process in processes:
                 self._forget(process)
+                if not process.has_reported:  # it comes back as new
+                    self._tombstones.pop(process.snapshot.client_id, None)
 
     def _is_hidden_from_reads(self, snapshot: Snapshot, now: float) -> bool:
         """Return whether the snapshot's process or run has expired since the latest sweep."""

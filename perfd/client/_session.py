@@ -42,12 +42,14 @@ class Session:
 
     has_own_client = False  # whether the script has made a `Client`
     _lock: threading.RLock
+    _ordinal: int | None
 
     def __init__(self, options: Options) -> None:
         self.options = options
         self.owned_by_callback = False  # if so, only `report_for_callback` counts
         # If set, the script's own report() goes to the session that this returns.
         self.give_way: Callable[[], Session] | None = None
+        self.counted_run: str | None = None  # the run that the probe has counted in this process
         self.has_ended = self._group_is_parents = False
         self._final_status: Status | None = None
         self._start_afresh(None)
@@ -61,6 +63,7 @@ class Session:
                     with self.log.guard("measuring the peak"):
                         self._start_afresh(measure_peak(self.options))  # its time is in no rate
                 if earlier is not None:
+                    self.counted_run = earlier.counted_run
                     self._take_over(earlier)
             finally:
                 if earlier is not None:
@@ -112,7 +115,7 @@ class Session:
     def replace_automatic(self, earlier: "Session") -> None:
         """Take the name, the peak and the loaded state of a session whose counts are withdrawn."""
         self._start_afresh(earlier._measurement)
-        self._ordinal, self.recorder.takes_over = earlier._ordinal, True
+        self._ordinal, self.counted_run = earlier._ordinal, earlier.counted_run
         self.recorder.inherit(earlier.recorder)
         earlier.end("exited", deadline=0.0)
 
@@ -224,6 +227,7 @@ class Session:
             self._sender.close_in_a_child()
         self.options = self.options.with_warmup()
         self._group_is_parents = has_process_group()
+        self.give_way = self.counted_run = None
         self._start_afresh(self._measurement)
 
     def _start_afresh(self, measurement: Measurement | None) -> None:
@@ -243,7 +247,7 @@ class Session:
         self._lock = threading.RLock()
         self._sender: Sender | None = None
         self._has_final_identity = False
-        self._ordinal: int | None = None
+        self._ordinal = None
         self._may_announce = True
         self._is_muted = self.options.disabled
 
@@ -257,6 +261,10 @@ class Session:
                 )
             elif not self._is_muted and self._settle_identity():
                 self.is_recording = True
+                if self.recorder.is_automatic:
+                    self.counted_run = self.recorder.identity.run
+                elif not self.owned_by_callback:
+                    self.recorder.takes_over = self.counted_run
                 try:
                     self.recorder.report(values)
                 finally:

@@ -56,6 +56,11 @@ def _linears(inputs: Shape, weights: Sequence[Shape], *_: Any, **__: Any) -> int
     return 2 * math.prod(inputs[:-1]) * sum(math.prod(each) for each in weights if len(each) == 2)
 
 
+def _linear_backward(*shapes: Any, **_: Any) -> int:
+    inputs, _gradient, weight, wanted = shapes
+    return _linears(inputs, [weight]) * sum(map(bool, wanted[:2]))
+
+
 def _first(shape: Shape, *_: Any, **__: Any) -> int:
     return 2 * math.prod(shape)
 
@@ -91,7 +96,5 @@ FORMULAS: dict[str, Formula] = {
     "aten::mkldnn_rnn_layer_backward": lambda inputs, a, b, *_, **__: 2 * _linears(inputs, (a, b)),
     # On Apple's GPUs, these two are not split into matmuls.
     "aten::linear": lambda inputs, weight, *_, **__: _linears(inputs, [weight]),
-    "aten::linear_backward": lambda inputs, gradient, weight, wanted, **_: (
-        _linears(inputs, [weight]) * sum(wanted[:2])
-    ),
+    "aten::linear_backward": _linear_backward,
 }

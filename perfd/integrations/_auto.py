@@ -11,7 +11,6 @@ import perfd.client
 from perfd.client._default import current_log, script_reports_itself
 from perfd.integrations._guards import guarded
 from perfd.integrations._own_reports import reporting_method
-from perfd.integrations._tracking import trainers
 from perfd.integrations._trainer_events import watch_for_exceptions
 
 _PROCESSES = re.compile(r" \(num_proc=\d+\)$")
@@ -53,12 +52,13 @@ def _before(kind: type, name: str, attach: Callable[..., None]) -> None:
     @functools.wraps(method)
     def attaching(*args: Any, **kwargs: Any) -> Any:
         attach(*args, **kwargs)
-        entry = object()
+        watching = sys.modules.get("perfd.integrations._torch.watching")
+        resume = watching and guarded(watching.suspend)()
         try:
-            trainers.append(entry)
             return method(*args, **kwargs)
         finally:
-            trainers[:] = [each for each in trainers if each is not entry]
+            if resume:
+                guarded(resume)()
 
     setattr(kind, name, attaching)
 

@@ -15,7 +15,6 @@ from perfd.integrations._counting import BatchCounts, WorkOf
 from perfd.integrations._guards import Patches, guarded
 from perfd.protocol import FlopsSource
 
-trainers: list[object] = []  # an entry for each running trainer. A plain loop counts only without
 _FRESH_SECONDS = 10.0
 _requests = itertools.count()
 

@@ -133,7 +133,7 @@ def test_gemma4_skips_work_in_its_last_layers_for_logits_to_keep():
     batch = {"input_ids": torch.randint(5, 90, (2, 9)), "logits_to_keep": 3}
     head_saves = 2 * 6 * 6 * 48 * 104
     assert counted(step_of(model, **batch)) < charged(model) - head_saves
-    assert "may skip positions" in HeadFinder(model, None).find(batch, None, 6).problem
+    assert "may skip positions" in HeadFinder(model).find(batch, None, 6).problem
 
 
 @pytest.mark.parametrize(

@@ -198,7 +198,8 @@ def test_compute_inside_graph_capture_breaks_nothing(train):
 def test_a_trainers_batches_are_counted_without_a_sync(train):
     view = train("""
         import torch, perfd
-                from perfd.integrations._tracking import Request, Tracker
+        from perfd.integrations._batch_counts import BatchCounter
+        from perfd.integrations._tracking import Request, Tracker
         positions = torch.tensor([[0, 1, 2, 0, 1, 0, 0]], device="cuda")
         mask = torch.tensor([[1, 1, 1, 1, 1, 0, 0]], device="cuda")
         batches = [
@@ -206,12 +207,13 @@ def test_a_trainers_batches_are_counted_without_a_sync(train):
             {"input_ids": mask, "position_ids": positions, "labels": mask * 101 - 100},
         ]
         tracker = Tracker(Request(None, None, {}), {})
-        tracker.learn(lambda _: perfd.flops.from_config({"model_type": "mistral"}), 0)
+        counter = BatchCounter(tracker, None)
+        counter.learn(lambda _: perfd.flops.from_config({"model_type": "mistral"}), 0, 1)
         torch.cuda.set_sync_debug_mode("error")
         for step in range(20):
             for batch in batches:
-                tracker.count(batch)
-            tracker.end_step(step)
+                counter.count(batch)
+            tracker.report(step, counter.take())
         tracker.end(is_finished=True)
     """)
     assert (view["trained_tokens"], view["trained_estimated"]) == (200, False)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from pytest import approx
 
+from perfd.integrations._torch.probe import Probe
 from perfd.integrations._tracking import Tracker
 from perfd.integrations.transformers import attach
 from tests.integrations.conftest import finished  # noqa: F401
@@ -40,8 +41,9 @@ def test_a_call_is_charged_what_torch_counts_without_a_sync(tmp_path, request, l
     trainer = training(tmp_path, model, loss_of, BATCH, steps=3, accumulation=2, use_cpu=False)
     attach(trainer, attention="full")
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("count", "end_step"):
-            patch.setattr(Tracker, name, without_syncs(getattr(Tracker, name)))
+        for name in ("begin_call", "_end_call", "begin_backward", "close", "take"):
+            patch.setattr(Probe, name, without_syncs(getattr(Probe, name)))
+        patch.setattr(Tracker, "report", without_syncs(Tracker.report))
         trainer.train()
     view = view_of()
     assert (view["trained_tokens"], view["trained_estimated"]) == (6 * sum(LENGTHS), False)

@@ -153,33 +153,51 @@ def test_logits_to_keep(tmp_path, step, kept, tokens_kept):
     assert counts["flops"] == approx(whole - 3 * HEAD_FORWARD * (sum(LENGTHS) - tokens_kept))
 
 
-WITHHELD = {
+# The model, its loss, and whether the arguments show at once that the formula does not fit.
+WITHOUT_A_FORMULA = {
     "the backbone alone": (
         llama,
         lambda model, batch: model.model(**inputs_of(batch)).last_hidden_state.sum(),
-        "neither a call of LlamaForCausalLM's LM head nor its logits",
+        False,
     ),
-    "an unknown fused loss": (
-        lambda: calls.with_a_fused_loss(llama(), "other"),
-        plain,
-        "neither a call of LlamaForCausalLM's LM head nor its logits",
-    ),
-    "a head that is switched off": (
-        lambda: calls.without_its_head(llama()),
-        logits(),
-        "LM head nor its logits",
-    ),
-    "a second call of the head": (llama, calls.head_apart, "the LM head is called apart"),
-    "a cached prefix": (llama, calls.after_a_prefix, "a cache of earlier keys and values"),
+    "an unknown fused loss": (lambda: calls.with_a_fused_loss(llama(), "other"), plain, False),
+    "a head that is switched off": (lambda: calls.without_its_head(llama()), logits(), False),
+    "a second call of the head": (llama, calls.head_apart, False),
+    "full attention": (llama, logits(is_causal=False), True),
 }
 
 
-@pytest.mark.parametrize("name", WITHHELD)
-def test_a_call_that_cannot_be_counted_has_tokens_and_the_reason(tmp_path, step, caplog, name):
-    make, loss_of, reason = WITHHELD[name]
-    assert step(training(tmp_path, make(), loss_of, BATCH)) == {"tokens": 121, "flops": None}
+@pytest.mark.parametrize("name", WITHOUT_A_FORMULA)
+def test_a_call_that_the_formula_does_not_fit_is_counted(tmp_path, finished, daemon, caplog, name):
+    make, loss_of, is_known_at_once = WITHOUT_A_FORMULA[name]
+    attach(trainer := training(tmp_path, make(), loss_of, BATCH))
+    trainer.train()
+    view = finished()
+    assert (view["trained_tokens"], view["flops_source"]) == (2 * 121, "counted")
+    assert (view["trained_flops"] is not None, warnings(caplog)) == (is_known_at_once, [])
+    second_step = daemon.scrape()("local_model_flops_total", run=view["run"])
+    assert second_step == approx(torchs_count(make(), loss_of, BATCH), rel=1e-3)
+
+
+def test_a_call_with_a_cached_prefix_is_counted_without_the_prefix(tmp_path, step):
+    model = llama()
+    counts = step(training(tmp_path, model, calls.after_a_prefix, BATCH))
+    prefix = counted(lambda: model(BATCH["input_ids"][:, :3]))
+    expected = torchs_count(model, calls.after_a_prefix, BATCH) - prefix
+    assert (counts["tokens"], counts["flops"]) == (121, approx(expected, rel=1e-3))
+
+
+def test_a_later_call_that_the_formula_does_not_fit_gets_one_warning(tmp_path, finished, caplog):
+    changes = iter([{}, {}, *[{"is_causal": False}] * 3])
+    trainer = training(
+        tmp_path, llama(), lambda m, b: logits(**next(changes))(m, b), BATCH, steps=5
+    )
+    attach(trainer)
+    trainer.train()
+    assert (finished()["trained_tokens"], finished()["flops_source"]) == (5 * 121, "counted")
     (warning,) = warnings(caplog)
-    assert reason in warning
+    assert "counted from now on" in warning
+    assert "is_causal=False" in warning
 
 
 def renaming_wrapper():

@@ -63,14 +63,15 @@ def test_a_function_counts_the_work_and_the_loggers_get_mfu(tmp_path, finished):
     assert "save_checkpoint" not in vars(trainer)
 
 
-def test_without_one_there_are_samples_per_second_and_one_warning(finished, caplog):
+def test_without_one_the_flops_are_counted_and_there_are_samples_per_second(finished, caplog):
     fit(PerfdCallback())
     view = finished()
     rates = view["overall"]
     assert rates["samples_per_second"] == approx(5 / rates["step_seconds"])
-    assert (view["trained_tokens"], rates["tokens_per_second"], rates["mfu_ratio"]) == (None,) * 3
-    (warning,) = [record.getMessage() for record in caplog.records if record.name == "perfd"]
-    assert "Module trains no model of transformers" in warning
+    assert (view["trained_tokens"], rates["tokens_per_second"]) == (None, None)
+    # The forward pass and the weight's gradient, for 20 rows.
+    assert (view["trained_flops"], view["trained_estimated"]) == (2 * 2 * 8 * 20, False)
+    assert not [record for record in caplog.records if record.name == "perfd"]
 
 
 @pytest.mark.filterwarnings("error:Be aware")

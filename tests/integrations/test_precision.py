@@ -9,9 +9,10 @@ import transformers
 
 import perfd
 from perfd.devices.rating import PeakResolver
-from perfd.integrations._guards import UncountableError
-from perfd.integrations._torch.models import costs_of, hardware_of
+from perfd.integrations._torch.models import costs_of, hardware_of, why_no_peak_fits
+from perfd.integrations.transformers import attach
 from perfd.protocol import Snapshot
+from tests.integrations.trainers.calls import batch_of, plain, training
 from tests.support.models import build, counted, step_of, tiny_config
 
 CPU = torch.device("cpu")
@@ -103,17 +104,22 @@ def test_packed_weights_cost_as_much_as_those_that_they_stand_for(with_bitsandby
 
 
 def test_8_bit_layers_give_no_mfu_until_the_user_chooses_a_peak(
-    with_bitsandbytes, finished, monkeypatch
+    with_bitsandbytes, finished, daemon, monkeypatch, tmp_path
 ):
     """On a GPU, their forward pass is in int8 and their backward pass is not."""
     model = with_bitsandbytes(load_in_8bit=True)
     monkeypatch.delenv("PERFD_PEAK_TFLOPS")
-    perfd.client.init(precision=precision(model, "bf16"))
-    with pytest.raises(UncountableError, match="which peak fits the model's Linear8bitLt layers"):
-        costs_of(model, "full")
-    perfd.client.init(precision="bf16")
-    work = costs_of(model, "full").batch([19] * 3)
-    assert work["flops"] == counted(step_of(with_lora(llama()), 3, 19))
+
+    def train(run, **options):
+        attach(trainer := training(tmp_path, model, plain, batch_of([19] * 3, 19)), run, **options)
+        trainer.train()
+        return daemon.runs()[run]
+
+    view = train("8 bits")
+    assert (view["trained_tokens"], view["trained_flops"]) == (2 * 3 * 19, None)
+    assert "which peak fits the model's Linear8bitLt" in view["overall"]["absent"]["mfu_ratio"]
+    view = train("8 bits as bf16", precision="bf16", attention="full")
+    assert view["trained_flops"] == 2 * counted(step_of(with_lora(llama()), 3, 19))
 
 
 def with_stand_ins(model, module, name, **members):
@@ -154,5 +160,4 @@ def test_an_fp8_checkpoint_and_fp64_weights_give_no_mfu():
     model.model.layers[0].mlp.up_proj = transformers.integrations.FP8Linear(64, 128)
     for each, reason in ((model, "FP8Linear layers"), (llama().double(), "float64 weights")):
         assert precision(each, "bf16") is None
-        with pytest.raises(UncountableError, match=reason):
-            costs_of(each, "full")
+        assert reason in why_no_peak_fits(each)

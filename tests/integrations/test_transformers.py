@@ -6,7 +6,6 @@ import os
 import pickle
 import shutil
 import time
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -202,13 +201,18 @@ def unknown_model():
     return transformers.OPTForCausalLM(transformers.OPTConfig(vocab_size=104, **sizes))
 
 
-def test_a_model_without_a_formula_has_throughput_and_one_warning(tmp_path, finished, caplog):
-    trainer_of(tmp_path, unknown_model(), callbacks=[PerfdCallback()]).train()
+def test_a_model_without_a_formula_is_counted(tmp_path, finished, caplog):
+    model, batches = unknown_model(), []
+    model.set_attn_implementation("eager")
+    keeping = model.register_forward_pre_hook(
+        lambda *call: batches.append(call[2]), with_kwargs=True
+    )
+    trainer_of(tmp_path, model, callbacks=[PerfdCallback()]).train()
+    keeping.remove()
     view = finished()
-    assert (view["trained_tokens"], view["overall"]["mfu_ratio"]) == (TOKENS, None)
-    (warning,) = warnings(caplog)
-    assert "there is no MFU" in warning
-    assert "'opt'" in warning
+    assert (view["trained_tokens"], view["flops_source"]) == (TOKENS, "counted")
+    assert view["trained_flops"] == counted(lambda: [model(**b).loss.backward() for b in batches])
+    assert (view["attention"], warnings(caplog)) == ("full", [])
 
 
 @pytest.mark.parametrize(
@@ -247,7 +251,7 @@ def test_a_resume_from_any_path(tmp_path, finished, monkeypatch, caplog, how):
 def test_its_own_failure_never_stops_training(tmp_path, finished, monkeypatch, caplog):
     monkeypatch.setenv("PERFD_STRICT", "0")
     callback = PerfdCallback()
-    breaking = Until(lambda **_: setattr(callback, "_watch", SimpleNamespace(stop=int)))
+    breaking = Until(lambda **_: setattr(callback._probe, "close", None))
     assert trainer_of(tmp_path, callbacks=[callback, breaking]).train().global_step == 4
     (warning,) = warnings(caplog)
     assert "training goes on" in warning

@@ -38,7 +38,6 @@ class Run:
         self.attempt_number = 0
         self.least_restarts = 0  # that are known from elsewhere
         self.first_attempt_by_tag: dict[str, int] = {}
-        self.taken_over: tuple[str, str] | None = None  # the launch whose probe is ignored
         self._limits = limits
         self._attempt: Attempt | None = None
         self._reporting_attempt: Attempt | None = None  # the latest in which a rank has reported

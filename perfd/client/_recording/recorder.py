@@ -56,7 +56,8 @@ class Recorder:
         self.attention = options.attention
         self.flops_source: FlopsSource = "reported"
         self.why_uncounted: str | None = None
-        self.is_automatic = self.takes_over = False
+        self.is_automatic = False
+        self.takes_over: str | None = None
 
         self._client_id = os.urandom(12).hex()  # not `random`: trainers seed it alike
         self._sequence = itertools.count()

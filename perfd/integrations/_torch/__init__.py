@@ -1,1 +1,7 @@
-"""The probe that counts any PyTorch training. All the adapters for torch share it."""
+"""The probe: it counts the work of any torch model, under any trainer or in a plain loop.
+
+hooks -> probe -> formula or meter -> steps. `loop` drives the probe where no trainer does.
+"""
+
+# First, because under `perfd run` this import loads the modules here.
+import torch  # noqa: F401

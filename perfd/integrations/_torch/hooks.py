@@ -1,8 +1,7 @@
 """Wraps the places in torch at which training shows, and tells one listener about them.
 
-Modules get no hooks, which torch.compile, TorchScript and pickle would see. For the first steps,
-`Module.__call__` is wrapped, to find the modules that are called from outside any other. After
-that only their classes are wrapped, so the layers inside cost nothing.
+Modules get no hooks, which torch.compile, TorchScript and pickle would see. `Module.__call__` is
+wrapped instead. No wrapper is ever removed, because torch.compile would then compile again.
 """
 
 import functools
@@ -15,12 +14,12 @@ import torch
 
 from perfd.client._default import current_log
 from perfd.integrations._torch.graphs import Graph
-from perfd.integrations._torch.operators import active_counter
+from perfd.integrations._torch.operators import active_counter, uncounted
 
 Around = Callable[..., Any]  # takes the function, and its arguments
 
 _set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
-is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+is_compiling = getattr(torch.compiler, "is_dynamo_compiling", None) or torch._utils.is_compiling
 _Module = torch.nn.Module
 _RAISED = object()
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
@@ -39,10 +38,11 @@ class Listener(Protocol):
 class _State:
     listener: Listener | None = None
     is_inside = False  # a module's call or a backward pass, on any thread
-    module_call: Any = None  # torch's own, while all modules are watched
+    module_call: Any = None  # torch's own
     has_prepared = False
     on_first_backward: Callable[[], object] | None = None  # it may set a listener
-    autocast: Any = None  # the dtype in which a module has run, while all modules were watched
+    looks_for_autocast = False
+    autocast: Any = None  # the dtype in which a module has run
 
 
 state = _State()
@@ -85,7 +85,7 @@ def is_compiled(module: Any) -> bool:
 
 def _call_module(call: Any, module: Any, args: Any, kwargs: Any) -> Any:
     listener = state.listener
-    if state.module_call and torch._C._is_any_autocast_enabled():
+    if state.looks_for_autocast and torch._C._is_any_autocast_enabled():
         untraced(_note_autocast)
     if listener is None or state.is_inside:
         return call(*args, **kwargs)
@@ -116,35 +116,29 @@ def _note_autocast() -> None:
             state.autocast = torch.get_autocast_dtype(device)
 
 
-def _watched_call(kind: type, own: Any) -> Any:
-    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        call = own.__get__(self) if own else super(kind, self).__call__  # type: ignore[arg-type]
-        if is_compiling():
-            return call(*args, **kwargs)
-        return _call_module(call, self, args, kwargs)
+def watch_modules() -> None:
+    if state.module_call is not None:
+        return
+    prepare()
+    state.module_call = call = _Module.__call__
 
-    skip_frames(__call__)
-    __call__.is_perfds = True  # type: ignore[attr-defined]
-    return __call__
+    @functools.wraps(call)
+    def watched(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or (state.is_inside and not state.looks_for_autocast):
+            return call(self, *args, **kwargs)
+        return _call_module(call.__get__(self), self, args, kwargs)
 
-
-def watch_class(kind: type) -> None:
-    """Tell the listener of the calls of this class's modules, from now on."""
-    if not getattr(own := vars(kind).get("__call__"), "is_perfds", False) and kind is not _Module:
-        kind.__call__ = _watched_call(kind, own)  # type: ignore[method-assign]
-
-
-def watch_all_modules(is_on: bool) -> None:
-    if is_on and state.module_call is None:
-        prepare()
-        state.module_call = _Module.__call__
-        _Module.__call__ = _watched_call(_Module, state.module_call)
-    elif not is_on and state.module_call and getattr(_Module.__call__, "is_perfds", False):
-        _Module.__call__, state.module_call = state.module_call, None
+    skip_frames(watched)
+    _Module.__call__ = watched
+    # torch.compile goes straight to `forward` only if `__call__` is the one that it knows.
+    for name in ("utils", "variables.nn_module"):
+        module = importlib.import_module(f"torch._dynamo.{name}")
+        if getattr(module, "unpatched_nn_module_call", None) is call:
+            vars(module)["unpatched_nn_module_call"] = watched
 
 
 def prepare(_: object = None) -> None:
-    """Get ready for torch.compile, which must see torch's own `Module.__call__` at its import."""
+    """Get ready for torch.compile. A graph that was compiled before this cannot be counted."""
     if state.has_prepared:
         return
     importlib.import_module("torch._dynamo")  # every optimizer imports it too
@@ -152,6 +146,12 @@ def prepare(_: object = None) -> None:
     skip_frames(untraced, _call_module, _run_backward, _run_graph, wrap(_State, "", _run_graph))
     graphs = importlib.import_module("torch._dynamo.output_graph")
     wrap(graphs.OutputGraph, "call_user_compiler", _compile)
+    wrap(importlib.import_module("torch._dynamo.convert_frame"), "_compile", _without_counters)
+
+
+def _without_counters(function: Any, *args: Any, **kwargs: Any) -> Any:
+    with uncounted():
+        return function(*args, **kwargs)
 
 
 def wrap(owner: Any, name: str, around: Around) -> Any:

@@ -74,7 +74,6 @@ def _learn_from_deepspeed(engine: Any) -> None:
     # ZeRO calls torch's optimizer once for each group of parameters.
     loop.follows_optimizers = False
     loop.probe.subjects.wrappers.add(engine)
-    loop.probe.search()
     if (tensor := getattr(engine, "autotp_size", int)()) > 1:
         loop.shared_by = tensor
     loop.cuts_rows |= getattr(engine, "sequence_parallel_size", 1) > 1

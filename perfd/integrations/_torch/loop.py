@@ -51,6 +51,7 @@ class Loop(Events):
         self._why_not: str | None = None
         if not self._options.disabled:
             self.probe.start()
+            hooks.state.looks_for_autocast, hooks.state.autocast = True, None
 
     @property
     def is_active(self) -> bool:
@@ -145,6 +146,7 @@ class Loop(Events):
 
     def _start(self) -> Tracker | None:
         """Start a run, unless the script reports by itself."""
+        hooks.state.looks_for_autocast = False
         if self.tracker:
             self.tracker.end(is_finished=False)
         if _default.script_reports_itself() or _default.has_own_client():

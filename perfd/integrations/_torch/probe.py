@@ -30,7 +30,6 @@ from perfd.integrations._torch.steps import StepCounts
 from perfd.integrations._torch.subjects import GraphSubject, Subject, Subjects
 from perfd.integrations._tracking import StepWork, Tracker
 
-_SEARCH_STEPS = 2  # in which all modules are watched
 _MOST_TIMED, _MOST_WAITING = 64, 8192  # calls before one backward pass
 _MOST_EXTRA_RATIO = 0.05  # of a formula's model, for other modules that train with it
 _UNKNOWN = object()
@@ -76,21 +75,18 @@ class Probe:
         self._last_node = next_node_number()
         self._step, self._open = StepCounts(), StepCounts()
         self._earlier_rows: dict[Subject | None, int] = {}
-        self._search_steps = 0
         self._outer: hooks.Listener | None = None
 
     def start(self) -> None:
         """Take the place of any other probe: only the outermost trainer counts."""
         if hooks.state.listener is not self:
             self._outer, hooks.state.listener = hooks.state.listener, self
-            hooks.state.autocast = None
         hooks.watch_backward_passes()
-        self.search()
+        hooks.watch_modules()
 
     def stop(self) -> None:
         if hooks.state.listener is self:
             hooks.state.listener, self._outer = self._outer, None
-            hooks.watch_all_modules(False)
         self._calls, self._step, self._open = [], StepCounts(), StepCounts()
 
     def report_to(self, tracker: Tracker, *, times_calls: bool = True) -> None:
@@ -108,11 +104,6 @@ class Probe:
     @property
     def is_in_a_step(self) -> bool:
         return self.has_backward or bool(self._calls)
-
-    def search(self) -> None:
-        """Look for new modules in the next steps."""
-        self._search_steps = _SEARCH_STEPS
-        hooks.watch_all_modules(True)
 
     def begin_call(self, module: Any, args: Any, kwargs: Any) -> Stop | None:
         if threading.get_ident() != self.thread:
@@ -332,11 +323,6 @@ class Probe:
         """Return the work that was closed since the last call of this, without these counts."""
         step, self._step, self.has_backward = self._step, StepCounts(), False
         self.meter.step += 1
-        if not step.has_calls:
-            self.search()
-        elif self._search_steps:
-            self._search_steps -= 1
-            hooks.watch_all_modules(self._search_steps > 0)
         fixed: dict[str, Any] = {}
         problem, self._problem = self._problem, None
         if not (step.has_calls or step.parts):

@@ -111,7 +111,7 @@ class Subjects:
             self._wants_a_formula = self.formula is not None
 
     def add(self, module: Any, args: Any) -> Subject | None:
-        """Describe a module that is called for the first time, and watch its class."""
+        """Describe a module that is called for the first time."""
         key = id(module)
         self.known[key] = None  # also if describing it fails
         weakref.finalize(module, self.known.pop, key, None).atexit = False
@@ -126,7 +126,6 @@ class Subjects:
             return None
         else:
             subject = Subject(module, self._setting, self._complain)
-            hooks.watch_class(type(module))
             subject.is_main = self._is_main(module)
             if self._wants_a_formula:
                 _attempt(lambda: self._give_the_formula(subject, module))

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from perfd.client._session import End
-from perfd.integrations import _tracking
 from perfd.integrations._torch import hooks
 from perfd.integrations._torch.hooks import untraced
 from perfd.integrations._torch.loop import Loop
@@ -22,7 +21,7 @@ SAVERS = {
 }
 
 loop: Loop | None = None
-_has_hook = False
+_has_hook = _is_suspended = False
 
 
 def watch_torch(_: object) -> None:
@@ -52,7 +51,7 @@ def watch_saves(module: Any) -> None:
 
 def begin() -> Loop | None:
     """Return the loop that counts now. The first call outside a trainer starts one."""
-    if loop is None and hooks.state.listener is None and not _tracking.trainers:
+    if loop is None and hooks.state.listener is None and not _is_suspended:
         replace(Loop(Request(None, None, {})))
     return active()
 
@@ -67,14 +66,32 @@ def replace(new: Loop) -> None:
         sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(hook)
 
 
+def suspend() -> Callable[[], None]:
+    """Leave the counting to a trainer, until the result is called."""
+    global _is_suspended
+    was_suspended, _is_suspended, running = _is_suspended, True, active()
+    if running:
+        running.probe.stop()
+        hooks.state.looks_for_autocast = False
+
+    def resume() -> None:
+        global _is_suspended
+        _is_suspended = was_suspended
+        if running:
+            running.probe.start()
+            hooks.state.looks_for_autocast = running.tracker is None
+
+    return resume
+
+
 def active() -> Loop | None:
     return loop if loop is not None and loop.is_active else None
 
 
 def _on_optimizer(create: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     create(*args, **kwargs)
-    if not hooks.is_compiling() and (found := untraced(begin)):
-        untraced(found.probe.search)
+    if not hooks.is_compiling():
+        untraced(begin)
 
 
 def _after_step(optimizer: Any, *_: Any) -> None:
@@ -127,7 +144,6 @@ def _forget() -> None:
     """A loader's forked worker is no rank. A forked rank starts a loop of its own."""
     global loop
     loop, hooks.state.listener, hooks.state.is_inside = None, None, False
-    hooks.watch_all_modules(False)
 
 
 if hasattr(os, "register_at_fork"):
