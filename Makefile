@@ -35,7 +35,7 @@ test-trainers: $(VENV)/installed $(ENVIRONMENTS:%=$(TRAINERS)/%/installed)
 	TRAINERS=$(abspath $(TRAINERS)) $(BIN)/pytest tests/trainers
 
 # Every benchmark runs, and the status says whether any has missed a target.
-BENCHMARKS ?= training_step client daemon growth fleet flops_batch trainer_callback
+BENCHMARKS ?= training_step client daemon growth fleet flops_batch trainer_callback plain_loop
 bench: $(VENV)/installed
 	$(BIN)/pip install --quiet --editable '.[bench]'
 	@sh tests/support/get-prometheus.sh $(BIN)

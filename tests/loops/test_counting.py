@@ -164,7 +164,7 @@ def test_recomputation_is_left_out_of_model_flops(result, daemon, where, is_reen
         return model
 
     def loss_of(model):
-        return model.head(again(model.blocks, model.wte(IDS))).sum()
+        return model.head(again(model.blocks, model.wte(IDS))).square().mean()
 
     case = (make, of_gpt) if where == "in the model" else (gpt.make_model, loss_of)
     without, everything = train(*case), torchs_count(lambda: train(*case))
@@ -185,7 +185,7 @@ def test_varying_shapes_are_exact_after_a_few_measurements(result):
     attach()
     train(gpt.make_model, loss_of, 60)
     assert result()["trained_flops"] == approx(expected, rel=1e-6)
-    assert watching.loop.probe.meter._measurements < 20
+    assert watching.loop.probe.meter.measurements < 20
 
 
 def test_layers_that_are_dropped_at_random_are_followed(result):

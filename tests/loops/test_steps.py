@@ -141,7 +141,7 @@ def test_a_gan_with_a_gradient_penalty(result, daemon):
     assert daemon.scrape()("local_samples_total", run=view["run"]) == 7 * 6
 
 
-def test_a_model_that_joins_later_is_counted(model, result):
+def test_a_model_that_joins_later_is_counted_from_its_second_step(model, result, daemon):
     optimizer = sgd(model)
     for _ in range(6):
         step(model, optimizer)
@@ -149,7 +149,10 @@ def test_a_model_that_joins_later_is_counted(model, result):
     for _ in range(4):
         critic(model(*BATCH)[0]).sum().backward()
         optimizer.step()
-    assert totals(result()) == (10, 10 * TOKENS, 10 * FLOPS + 4 * 3 * 2 * TOKENS * 65 * 30)
+    view = result()
+    assert totals(view) == (10, 10 * TOKENS, None)
+    timed = daemon.scrape()("local_model_flops_total", run=view["run"])
+    assert timed == (5 + 3) * FLOPS + 3 * 3 * 2 * TOKENS * 65 * 30
 
 
 def test_a_formula_follows_weights_that_are_thawed(result):
@@ -306,6 +309,7 @@ def test_after_a_minute_without_a_step_it_says_why(result, monkeypatch, caplog):
 def test_steps_without_a_backward_pass_have_a_reason(model, result):
     optimizer = sgd(model)
     for _ in range(6):
+        time.sleep(0.01)  # a rate needs some time
         optimizer.step()
     view = result(warnings=1)
     assert (view["step"], view["trained_flops"]) == (6, None)

@@ -39,7 +39,8 @@ class Series:
         self._samples: dict[Sizes, dict[int, deque[Flops]]] = {}
         self._fit: _Polynomial | None = None
         self._fitted: dict[Sizes, Flops | None] = {}
-        self._varies = self._has_missed = self._is_in_doubt = False
+        self._varies = self._has_missed = False
+        self._doubts: dict[int, int] = {}  # for new numbers of nodes: the measurements to try
 
     def add(self, sizes: Sizes, nodes: int, flops: Flops) -> None:
         self.measurements += 1
@@ -59,7 +60,10 @@ class Series:
         recent = list(self._samples.items())[-_MOST_FITTED:]
         points = [(each, samples[next(reversed(samples))][-1]) for each, samples in recent]
         self._fit = None if self._varies else _Polynomial.through(points)
-        self._fitted, self._is_in_doubt = {}, False
+        self._fitted = {}
+        self._doubts = {
+            n: 0 if n == nodes else max(left - 1, 0) for n, left in self._doubts.items()
+        }
 
     def estimate(self, sizes: Sizes, nodes: int, *, is_needed: bool = True) -> Flops | None:
         """Return the count for a micro-batch that was not measured, if it is known."""
@@ -68,15 +72,17 @@ class Series:
             self._has_missed |= is_needed and flops is None
             return flops
         if (samples := by_nodes.get(nodes)) is None:
-            self._is_in_doubt |= is_needed
-            return _mean([each for samples in by_nodes.values() for each in samples])
+            if is_needed and len(self._doubts) < _MOST_FITTED:
+                self._doubts.setdefault(nodes, _MOST_SAMPLES)
+            return _between(by_nodes, nodes)
         return _mean(samples) if self._varies else samples[-1]
 
     def wants(self, first: Sizes, *, is_whole: bool) -> bool:
         """Return whether to measure a micro-batch whose first call has these sizes."""
         if self.problem:
             return False
-        if self.measurements < 3 or self._is_in_doubt:  # the third shows whether counts vary
+        # The third measurement shows whether counts vary.
+        if self.measurements < 3 or any(self._doubts.values()):
             return True
         if self._varies:
             samples = self._samples.get(first, {}).values() if is_whole else ()
@@ -97,6 +103,15 @@ class Series:
 
 def _mean(samples: Sequence[Flops]) -> Flops:
     return Flops(*map(fmean, zip(*samples, strict=True)))
+
+
+def _between(by_nodes: dict[int, deque[Flops]], nodes: int) -> Flops:
+    """Interpolate between the nearest graphs that were measured, as for dropped layers."""
+    low = max((each for each in by_nodes if each < nodes), default=min(by_nodes))
+    high = min((each for each in by_nodes if each > nodes), default=max(by_nodes))
+    share = (nodes - low) / (high - low) if high > low else 0
+    ends = zip(_mean(by_nodes[low]), _mean(by_nodes[high]), strict=True)
+    return Flops(*(first + share * (last - first) for first, last in ends))
 
 
 class _Polynomial:

@@ -22,6 +22,7 @@ _set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
 is_compiling = getattr(torch.compiler, "is_dynamo_compiling", None) or torch._utils.is_compiling
 _Module = torch.nn.Module
 _RAISED = object()
+_is_tracing, _dispatch_mode = torch._C._is_tracing, torch._C._get_dispatch_mode
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 _skipped: set[Any] = set()  # code that waits for the import of torch.compile
 
@@ -70,9 +71,8 @@ def skip_frames(*functions: Any) -> None:
 
 def is_recording() -> bool:
     """Return whether this call is traced, or captured in a CUDA graph. It then does no work."""
-    if torch._C._is_tracing() or torch._C._get_dispatch_mode(_FAKE) is not None:
-        return True
-    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    is_captured = torch.cuda._initialized and torch.cuda.is_current_stream_capturing()
+    return bool(is_captured or _is_tracing() or _dispatch_mode(_FAKE))
 
 
 def is_compiled_in_place(module: Any) -> bool:

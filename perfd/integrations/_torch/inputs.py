@@ -18,7 +18,7 @@ _USUAL_NAMES = ("input_ids", "attention_mask")
 _INTEGERS = (torch.int32, torch.int64)
 _SOURCE = re.compile(r"ids|idx|token|text|src|seq|caption")
 _TARGET = re.compile(r"tgt|trg|dec|target")
-_NO_TOKENS = re.compile(r"label|target|tgt|trg|pos|mask|type|seg|len|class|cu_")
+_NO_TOKENS = re.compile(r"label|target|tgt|trg|pos|mask|type|seg|len|class|cu_|decoder")
 _DEPTH, _LONGEST_LIST = 4, 16
 
 
@@ -136,32 +136,36 @@ class InputReader:
         """Return None if the call has no token ids."""
         if not self._embeds:
             return None
-        batch: Any = {**dict(zip(self._names, args, strict=False)), **kwargs}
+        batch: Any = dict(zip(self._names, args, strict=False), **kwargs)
+        if "input_ids" in batch or (ids := _ids_in(batch)) is None:
+            return self._by_usual_names(batch)
+        if "attention_mask" in batch and getattr(batch["attention_mask"], "shape", 0) == ids.shape:
+            return self._by_usual_names({**batch, "input_ids": ids})
+        rows = 0 if self._has_other_order else len(ids) if ids.ndim == 2 else 1
+        for name, value in batch.items() if self._decodes else ():
+            if _TARGET.search(name) and "mask" not in name and _is_ids(value):
+                return tokens_in(ids, rows, value.numel())
+        return tokens_in(ids, rows)
+
+    def _by_usual_names(self, batch: Any) -> Tokens | None:
         if shape_of(batch) is None:
             batch = next((each for each in batch.values() if isinstance(each, Mapping)), batch)
         if shape_of(batch) is None and self._is_encoder_decoder:  # Whisper's source is sound
             batch = target_of(batch) or batch
-        if shape_of(batch) is not None:
-            batch = named((), batch, ())
-            return Tokens(self.counter.count(batch), getattr(batch.get("input_ids"), "_cdata", 0))
-        if (ids := self._ids_in(batch)) is None:
-            return None
-        if getattr(batch.get("attention_mask"), "shape", None) == ids.shape:
-            masked = {"input_ids": ids, "attention_mask": batch["attention_mask"]}
-            return Tokens(self.counter.count(masked), ids._cdata)
-        names = (name for name in batch if _TARGET.search(name)) if self._decodes else ()
-        target = next((batch[n] for n in names if "mask" not in n and _is_ids(batch[n])), ids)
-        rows = 0 if self._has_other_order else math.prod(ids.shape[:-1])
-        return tokens_in(ids, rows, 0 if target is ids else target.numel())
+        if shape_of(batch) is None:
+            ids = _ids_in(batch)
+            return None if ids is None else tokens_in(ids, len(ids) if ids.ndim == 2 else 1)
+        batch = named((), batch, ())
+        return Tokens(self.counter.count(batch), getattr(batch.get("input_ids"), "_cdata", 0))
 
-    @staticmethod
-    def _ids_in(batch: Mapping[str, Any]) -> Any:
-        for position, (name, value) in enumerate(batch.items()):
-            if position == 0 and isinstance(value, list | tuple) and value:
-                value = value[0]  # the loader's pair of inputs and labels
-            if position == 0 and _is_ids(value):
-                return value
-            is_named = _SOURCE.search(name) and not _NO_TOKENS.search(name)
-            if is_named and _is_ids(value, least_dimensions=2 if position else 1):
-                return value
-        return None
+
+def _ids_in(batch: Mapping[str, Any]) -> Any:
+    for position, (name, value) in enumerate(batch.items()):
+        if position == 0 and type(value) in (list, tuple) and value:
+            value = value[0]  # the loader's pair of inputs and labels
+        if position == 0 and _is_ids(value):
+            return value
+        is_named = _SOURCE.search(str(name)) and not _NO_TOKENS.search(str(name))
+        if is_named and _is_ids(value, least_dimensions=2 if position else 1):
+            return value
+    return None

@@ -97,22 +97,18 @@ class Loop(Events):
         if hooks.is_recording():
             self._give_up("its steps run in a CUDA graph, where perfd cannot see them")
             return
-        is_new = self._stepped is None or key in self._stepped
-        if not self.probe.has_backward:
-            if not is_new and self._stepped is not None:  # Muon, and then AdamW
-                self._stepped.add(key)
-                return
-            self._idle_steps += 1
-            if self._idle_steps < _MOST_IDLE_STEPS:  # a library may step to create the state
-                return
-        else:
-            self._idle_steps = 0
-        if self.step == 0:
-            self.step = max(_steps_taken(optimizer) - 1, 0)
-        if is_new or self._stepped is None:
-            self.step, self._stepped = self.step + 1, {key}
-        else:
+        has_work = self.probe.has_backward
+        if self._stepped is None or key in self._stepped or (has_work and self._idle_steps):
+            self._stepped, steps = {key}, 1
+        else:  # Muon, and then AdamW
             self._stepped.add(key)
+            steps = 0
+        self._idle_steps = 0 if has_work else self._idle_steps + steps
+        if not has_work and (not steps or self._idle_steps < _MOST_IDLE_STEPS):
+            return  # a library may step once, to create the optimizer's state
+        if self._idle_steps == _MOST_IDLE_STEPS:
+            steps = _MOST_IDLE_STEPS
+        self.step = self.step + steps if self.step else max(_steps_taken(optimizer), steps)
         self.end_step(self.step)
 
     def on_scaler_update(self) -> None:
@@ -169,7 +165,7 @@ class Loop(Events):
         # The session starts after the first step, so that step cannot be timed.
         tracker = Tracker(request, found, _ADVICE, warmup_steps=max(options.warmup_steps, 1))
         _default.make_automatic(tracker.session, request.options)
-        probe.report_to(tracker)
+        probe.report_to(tracker, times_calls=parallel.world_size() > 1)  # to compare the ranks
         self.tracker, self._has_spoken = tracker, True
         if self._timer:
             self._timer.cancel()

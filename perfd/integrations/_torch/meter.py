@@ -4,6 +4,7 @@ A micro-batch is a backward pass with the calls before it. It is measured as a w
 """
 
 import contextlib
+import functools
 import sys
 import time
 from collections import Counter
@@ -53,11 +54,10 @@ class Meter:
         self.by_dtype: Counter[Any] = Counter()
         self.extra_nodes = 0  # that counting has made
         self._clock = clock
-        self._budget: Budget | None = None
         self._series: dict[object, Series] = {}
         self._begun_with: dict[object, dict[Series, bool]] = {}  # True if it has only that call
         self._last = Shape((), ())
-        self._measurements = self._forced = 0
+        self.measurements = self._forced = 0
         self._skipped_lately = 0
         self._graph_seconds = Graph.seconds_spent
 
@@ -136,8 +136,8 @@ class Meter:
     def _keep(self, series: Series, sizes: Sizes, nodes: int, tally: Tally) -> Flops | None:
         seconds = SECONDS_PER_OPERATOR * tally.operators + Graph.seconds_spent - self._graph_seconds
         self._graph_seconds = Graph.seconds_spent
-        self._measurements += 1
-        self._the_budget().charge(seconds, self.step, self.ranks, self._clock())
+        self.measurements += 1
+        self.budget.charge(seconds, self.step, self.ranks, self._clock())
         self._forced, self._skipped_lately = self._forced - 1, self._skipped_lately - 1
         if tally.problem == NOT_SEEN_COMPILING and self._skipped_lately > 0:
             self._forced = 2 * _IN_A_ROW
@@ -162,7 +162,7 @@ class Meter:
         for series, is_whole in known.items():
             if series.wants(first.sizes, is_whole=is_whole):
                 return True
-        is_due = self._the_budget().is_due(self.step, self._clock())
+        is_due = self.budget.is_due(self.step, self._clock())
         return is_due and not all(series.problem for series in known)
 
     def _may_measure(self) -> bool:
@@ -172,9 +172,10 @@ class Meter:
                 return False
             if not self._series:
                 return False
-        is_free = self._measurements < _FREE_MEASUREMENTS
-        return is_free or self._the_budget().allows(self.step, self.ranks, self._clock())
+        is_free = self.measurements < _FREE_MEASUREMENTS
+        return is_free or self.budget.allows(self.step, self.ranks, self._clock())
 
-    def _the_budget(self) -> Budget:
-        self._budget = self._budget or Budget(self._clock())
-        return self._budget
+    @functools.cached_property
+    def budget(self) -> Budget:
+        """Its time begins with the first micro-batch."""
+        return Budget(self._clock())

@@ -73,7 +73,8 @@ class Probe:
         self._calls: list[Call] = []
         self._begun = False  # whether the meter knows of the present micro-batch
         self._last_node = next_node_number()
-        self._step, self._open = StepCounts(), StepCounts()
+        self._open = StepCounts()
+        self._step: StepCounts | None = None  # the micro-batches that are closed
         self._earlier_rows: dict[Subject | None, int] = {}
         self._outer: hooks.Listener | None = None
 
@@ -87,7 +88,7 @@ class Probe:
     def stop(self) -> None:
         if hooks.state.listener is self:
             hooks.state.listener, self._outer = self._outer, None
-        self._calls, self._step, self._open = [], StepCounts(), StepCounts()
+        self._calls, self._step, self._open = [], None, StepCounts()
 
     def report_to(self, tracker: Tracker, *, times_calls: bool = True) -> None:
         options = tracker.session.options
@@ -194,6 +195,8 @@ class Probe:
         # A frozen model makes no nodes. Neither does LoRA's base model, as a reference.
         is_a_pass = has_returned and bool(call.span or subject.is_threaded) and call.follow(output)
         if subject.formula and not subject.role:
+            if is_a_pass and not self.is_counting:
+                subject.formula.notice_changes(call.span)
             subject.formula.end(output, is_training=is_a_pass and not self.is_counting)
         elif subject.formula and subject.role == "backbone" and not is_a_pass:
             subject.formula.end(None, is_training=False)
@@ -278,8 +281,6 @@ class Probe:
             if not subject.has_trained:
                 subject.has_trained = True
                 self._on_first_training(subject)
-            if subject.formula and not (subject.role or self.is_counting):
-                subject.formula.notice_changes(call.span)
         if self.is_counting:
             self._open.add_inputs([(call.subject, call.rows, call.tokens) for call in calls])
 
@@ -316,12 +317,12 @@ class Probe:
             done.add_parts([formula.counter.count(batch, formula.head) for batch in batches])
             if done.has_calls and not batches:
                 self.refuse("the model's call does not show its batch")
-        self._step.extend(done)
+        self._step = self._step.extend(done) if self._step else done
         self._open = StepCounts()
 
     def take(self, withheld: Sequence[str] = ()) -> StepWork:
         """Return the work that was closed since the last call of this, without these counts."""
-        step, self._step, self.has_backward = self._step, StepCounts(), False
+        step, self._step, self.has_backward = self._step or StepCounts(), None, False
         self.meter.step += 1
         fixed: dict[str, Any] = {}
         problem, self._problem = self._problem, None
@@ -340,9 +341,9 @@ class Probe:
     def _counted(self, step: StepCounts) -> dict[str, Any]:
         """Each rank of a group runs a part of the model, and reports for the whole."""
         fixed: dict[str, Any] = {"flops": None, "padding_flops": 0, "recompute_flops": 0}
-        if step.flops and step.micro_batches:
-            fixed["flops"] = step.flops.model * self._shared_by
-            fixed["recompute_flops"] = step.flops.recompute * self._shared_by
+        if step.flops is not None and step.micro_batches:
+            fixed["flops"] = step.flops * self._shared_by
+            fixed["recompute_flops"] = step.recompute_flops * self._shared_by
         if len(step.readers) != 1:
             fixed["samples"] = step.samples(self._earlier_rows)
         self._has_tokens |= bool(step.parts)

@@ -16,26 +16,33 @@ _MOST_PARTS = 4096  # a loop without steps must not fill the device's memory
 class StepCounts:
     """`parts` have the tokens, and also the FLOPs if those come from a formula."""
 
+    flops: float | None = 0  # from the meter
+    recompute_flops: float = 0
+    micro_batches = 0
+    has_calls = False
+
     def __init__(self) -> None:
         self.parts: Parts = []
-        self.flops: Flops | None = Flops(0, 0)  # from the meter
-        self.micro_batches = 0
-        self.has_calls = False
         self.rows: dict[Subject | None, int] = {}  # None stands for the loader
         self.readers: set[Subject | None] = set()  # those whose tokens are in `parts`
 
-    def extend(self, later: "StepCounts") -> None:
+    def extend(self, later: "StepCounts") -> "StepCounts":
         self.has_calls |= later.has_calls
-        self.add_flops(later.flops, later.micro_batches)
+        flops = None if later.flops is None else Flops(later.flops, later.recompute_flops)
+        self.add_flops(flops, later.micro_batches)
         self.parts += later.parts
         self.readers |= later.readers
         for subject, rows in later.rows.items():
             self.rows[subject] = self.rows.get(subject, 0) + rows
+        return self
 
     def add_flops(self, flops: Flops | None, micro_batches: int = 1) -> None:
         self.micro_batches += micro_batches
-        mine = self.flops
-        self.flops = mine and flops and Flops(mine[0] + flops[0], mine[1] + flops[1])
+        if flops is None or self.flops is None:
+            self.flops = None
+        else:
+            self.flops += flops.model
+            self.recompute_flops += flops.recompute
 
     def add_parts(self, parts: Parts, reader: Subject | None = None) -> None:
         if parts:

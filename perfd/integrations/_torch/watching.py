@@ -34,7 +34,7 @@ def watch_torch(_: object) -> None:
     scaler = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
     hooks.wrap(scaler, "update", _on_scaler_update)
     hooks.skip_frames(
-        _on_optimizer, waiting_for_data, _on_scaler_update, saving, _in_a_pause, _saving_to_a_file
+        _on_optimizer, _after_step, waiting_for_data, _on_scaler_update, saving, _in_a_pause, _saving_to_a_file
     )
     watch_saves(torch)
 
@@ -61,9 +61,7 @@ def replace(new: Loop) -> None:
     loop = new
     if not _has_hook:
         _has_hook = True
-        # torch.compile traces an optimizer's hooks. Its step has a graph break there anyway.
-        hook = torch._dynamo.disable(_after_step)
-        sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(hook)
+        sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(_after_step)
 
 
 def suspend() -> Callable[[], None]:
@@ -95,6 +93,8 @@ def _on_optimizer(create: Callable[..., None], *args: Any, **kwargs: Any) -> Non
 
 
 def _after_step(optimizer: Any, *_: Any) -> None:
+    if hooks.is_compiling():  # an optimizer's step has a graph break here anyway
+        torch._dynamo.graph_break()
     if loop is not None:
         untraced(loop.on_optimizer_step, optimizer)
 
