@@ -12,8 +12,8 @@ TRAINERS ?= build/trainers
 
 WEB := tests/grafana/web
 
-.PHONY: demo test test-gpu test-image test-trainers bench bench-findings lint docs dashboards preview \
-  screenshots clean
+.PHONY: demo test test-gpu test-image test-trainers sweep bench bench-findings lint docs \
+  dashboards preview screenshots clean
 
 demo: $(VENV)/installed
 	@ranks=$$($(BIN)/python -c 'import torch; print(torch.cuda.device_count() or 2)'); set -x; \
@@ -33,6 +33,9 @@ test-image: $(VENV)/installed
 ENVIRONMENTS := $(basename $(notdir $(wildcard tests/trainers/requirements/*.txt)))
 test-trainers: $(VENV)/installed $(ENVIRONMENTS:%=$(TRAINERS)/%/installed)
 	TRAINERS=$(abspath $(TRAINERS)) $(BIN)/pytest tests/trainers
+
+sweep: $(VENV)/installed
+	$(BIN)/python -m tests.sweep
 
 # Every benchmark runs, and the status says whether any has missed a target.
 BENCHMARKS ?= training_step client daemon growth fleet flops_batch trainer_callback plain_loop

@@ -31,7 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-attach",
         action="store_true",
-        help="leave Hugging Face, Lightning and PaddleNLP trainers uncounted unless they report",
+        help="do not count PyTorch loops and trainers; only the script's own reports count",
     )
     parser.add_argument(
         "--no-forward-signals",

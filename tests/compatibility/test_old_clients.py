@@ -67,7 +67,11 @@ def test_every_field_is_as_the_old_daemon_gave_it(replayed):
 
 def test_the_golden_scrape_keeps_every_released_series():
     def series(text):
-        return {(s.name, *sorted(s.labels.items())): s.value for s in Series(text).samples}
+        """To Prometheus, an empty label is no label. Old clients leave `flops_source` empty."""
+        return {
+            (s.name, *sorted(each for each in s.labels.items() if each[1])): s.value
+            for s in Series(text).samples
+        }
 
     old = series((HERE / "scrape-81f5a2f.prom").read_text(encoding="utf-8"))
     new = series(golden_scrape())

@@ -1,7 +1,6 @@
 """Reads a call's arguments without their values: the sizes, the token ids and the samples."""
 
 import inspect
-import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from itertools import takewhile

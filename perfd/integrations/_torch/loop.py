@@ -131,7 +131,7 @@ class Loop(Events):
         sharing, withheld = self._sharing, []
         if sharing.is_pipeline:
             withheld.append("tokens")
-        if is_repeated := sharing.repeats_work and self.probe.is_counting:
+        if is_repeated := sharing.repeats_work and self.probe.totals.is_counting:
             withheld.append("flops")
         work = self.probe.take(withheld)
         if sharing.problem:
@@ -160,7 +160,7 @@ class Loop(Events):
             self._sharing = parallel.sharing_of(roots, self._signs, given or self.shared_by)
             self._signs = None
             if (self.cuts_rows or self._sharing.cuts_rows) and request.work is None:
-                probe.refuse("each rank sees a slice of its rows")
+                probe.totals.refuse("each rank sees a slice of its rows")
         found = {**hardware_in_use(probe, self.autocast), "shared_by": self._sharing.shared_by}
         # The session starts after the first step, so that step cannot be timed.
         tracker = Tracker(request, found, _ADVICE, warmup_steps=max(options.warmup_steps, 1))

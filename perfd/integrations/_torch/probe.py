@@ -1,7 +1,6 @@
-"""The probe. It sees each call of a model and each backward pass, and counts a step's work.
+"""The probe. It sees each call of a model and each backward pass, and counts the micro-batches.
 
-A call counts once a backward pass follows that can reach it. FLOPs come from a formula while one
-fits all that trains. From the first call that it does not fit, they come from the meter.
+A call counts once a backward pass follows that can reach it.
 """
 
 import functools
@@ -11,11 +10,8 @@ from typing import Any
 
 import torch
 
-from perfd.client._default import current_log
 from perfd.client._session import End, Session
-from perfd.integrations._batches import samples_in, shape_of
 from perfd.integrations._counting import WorkOf, given_work
-from perfd.integrations._staging import total
 from perfd.integrations._torch import hooks
 from perfd.integrations._torch.formula import Setting
 from perfd.integrations._torch.graphs import Graph
@@ -26,8 +22,8 @@ from perfd.integrations._torch.models import why_no_peak_fits
 from perfd.integrations._torch.operators import Tally
 from perfd.integrations._torch.parallel import world_size
 from perfd.integrations._torch.passes import Call, training_calls
-from perfd.integrations._torch.steps import StepCounts
 from perfd.integrations._torch.subjects import GraphSubject, Subject, Subjects
+from perfd.integrations._torch.totals import StepTotals
 from perfd.integrations._tracking import StepWork, Tracker
 
 _MOST_TIMED, _MOST_WAITING = 64, 8192  # calls before one backward pass
@@ -54,28 +50,22 @@ class Probe:
     is_listening = True  # a trainer turns this off between its steps
     has_backward = False  # since the last `take`
     _session: Session | None = None  # if set, forward passes are timed
-    _shared_by = 1
-    _knows_its_peak = False
 
     def __init__(
         self, root: Any, setting: Setting, work: WorkOf | None, events: Events | None = None
     ) -> None:
         self.meter = Meter()
+        self.totals = totals = StepTotals(work)
         self.thread = threading.get_ident()
         self._work, self._setting, self._events = work, setting, events or Events()
-        self._problem: str | None = None
-        self._no_peak: str | None = None
-        self._has_tokens = self._has_used_a_formula = False
-        self.subjects = Subjects(root, setting, self.refuse, self._complain, work is None)
-        self.is_counting = root is not None and work is None and self.subjects.formula is None
-        self._has_root = root is not None
-        self._reader = None if root is None else InputReader(root, setting.pad_id, self._complain)
+        self.subjects = Subjects(root, setting, totals.refuse, totals.complain, work is None)
+        self._has_root, self._tokens = root is not None, None
+        if root is not None:
+            totals.is_counting = work is None and self.subjects.formula is None
+            self._tokens = InputReader(root, setting.pad_id, totals.complain).counter
         self._calls: list[Call] = []
         self._begun = False  # whether the meter knows of the present micro-batch
         self._last_node = next_node_number()
-        self._open = StepCounts()
-        self._step: StepCounts | None = None  # the micro-batches that are closed
-        self._earlier_rows: dict[Subject | None, int] = {}
         self._outer: hooks.Listener | None = None
 
     def start(self) -> None:
@@ -88,13 +78,14 @@ class Probe:
     def stop(self) -> None:
         if hooks.state.listener is self:
             hooks.state.listener, self._outer = self._outer, None
-        self._calls, self._step, self._open = [], None, StepCounts()
+        self._calls = []
+        self.totals.discard()
 
     def report_to(self, tracker: Tracker, *, times_calls: bool = True) -> None:
         options = tracker.session.options
         self._session = tracker.session if times_calls else None
-        self._shared_by, self.meter.ranks = options.shared_by, world_size()
-        self._knows_its_peak = bool(
+        self.totals.shared_by, self.meter.ranks = options.shared_by, world_size()
+        self.totals.knows_its_peak = bool(
             options.precision or options.peak_tflops not in (None, "measure")
         )
 
@@ -127,10 +118,10 @@ class Probe:
         if self._work is not None:
             if subject.is_main and not self._setting.is_cut:
                 batch = as_batch(args[0], kwargs) if args else kwargs
-                call.parts.append(given_work(self._work, batch, self._complain))
-        elif not self.is_counting:
+                call.parts.append(given_work(self._work, batch, self.totals.complain))
+        elif not self.totals.is_counting:
             self._begin_with_the_formula(call, args, kwargs)
-        if self.is_counting:
+        if self.totals.is_counting:
             self._describe(call, args, kwargs)
         end_compute = None
         if self._session and len(self._calls) < _MOST_TIMED:
@@ -149,9 +140,9 @@ class Probe:
             else:
                 formula.begin(subject.entrance, subject.may_look_inside, args, kwargs, call.parts)
         elif model is None:  # a model with a formula may still follow a frozen one
-            self.is_counting = subject.trains
+            self.totals.is_counting = subject.trains
         elif subject.trains and self._is_beside_the_formula(subject):
-            self.refuse(f"{subject.name} trains beside the model")
+            self.totals.refuse(f"{subject.name} trains beside the model")
 
     def _is_beside_the_formula(self, subject: Subject) -> bool:
         if self._has_root and isinstance(subject, GraphSubject):
@@ -195,9 +186,9 @@ class Probe:
         # A frozen model makes no nodes. Neither does LoRA's base model, as a reference.
         is_a_pass = has_returned and bool(call.span or subject.is_threaded) and call.follow(output)
         if subject.formula and not subject.role:
-            if is_a_pass and not self.is_counting:
+            if is_a_pass and not self.totals.is_counting:
                 subject.formula.notice_changes(call.span)
-            subject.formula.end(output, is_training=is_a_pass and not self.is_counting)
+            subject.formula.end(output, is_training=is_a_pass and not self.totals.is_counting)
         elif subject.formula and subject.role == "backbone" and not is_a_pass:
             subject.formula.end(None, is_training=False)
         self.meter.history.calls.append(call.nodes)
@@ -220,7 +211,7 @@ class Probe:
         seen, self._calls = self._calls, []
         calls = training_calls(seen)
         self._add(calls)
-        if not self.is_counting:
+        if not self.totals.is_counting:
             return functools.partial(self._end_backward, None)
 
         meter = self.meter
@@ -248,14 +239,14 @@ class Probe:
             meter.history.has_second_order = makes_a_graph
             shapes = [call.shape for call in calls if call.shape]
             is_whole = len(shapes) == len(calls)
-            self._open.add_flops(meter.end(shapes, how, nodes, tally) if is_whole else None)
+            self.totals.open.add_flops(meter.end(shapes, how, nodes, tally) if is_whole else None)
 
         return functools.partial(self._end_backward, count)
 
     def _end_backward(self, count: Callable[[], None] | None, has_returned: bool) -> None:
         self._begun, self.has_backward = False, True
         if count is None:
-            self._open.add_flops(None)
+            self.totals.open.add_flops(None)
         else:
             count()
         self._last_node = next_node_number()
@@ -276,28 +267,30 @@ class Probe:
         """Add the tokens of calls that train, and their FLOPs if those are a formula's."""
         for call in calls:
             subject = call.subject
-            self._open.has_calls = True
-            self._open.add_parts(call.parts)
+            self.totals.open.has_calls = True
+            self.totals.open.add_parts(call.parts)
             if not subject.has_trained:
                 subject.has_trained = True
                 self._on_first_training(subject)
-        if self.is_counting:
-            self._open.add_inputs([(call.subject, call.rows, call.tokens) for call in calls])
+        if self.totals.is_counting:
+            self.totals.open.add_inputs([(call.subject, call.rows, call.tokens) for call in calls])
 
     def _on_first_training(self, subject: Subject) -> None:
         if self._work is not None:
             return
         if isinstance(module := subject.module(), torch.nn.Module):
-            self._no_peak = self._no_peak or why_no_peak_fits(module)
-        if not (subject.formula or self.is_counting) and self._is_beside_the_formula(subject):
-            self.refuse(f"gradients go through {subject.name}, which has no formula")
+            self.totals.no_peak = self.totals.no_peak or why_no_peak_fits(module)
+        if not (subject.formula or self.totals.is_counting) and self._is_beside_the_formula(
+            subject
+        ):
+            self.totals.refuse(f"gradients go through {subject.name}, which has no formula")
 
     def close(self, batches: Sequence[Any] = (), *, prefers_batches: bool = False) -> None:
         """End some micro-batches. `batches` are their loader's, for calls that do not show theirs.
 
         With `prefers_batches`, those also give the tokens of a model without a formula.
         """
-        formula, done = self.subjects.formula, self._open
+        formula, done = self.subjects.formula, self.totals.open
         if self._calls and not done.micro_batches:  # the trainer has a backward pass of its own
             if formula:
                 formula.flush()
@@ -305,59 +298,10 @@ class Probe:
             done.add_flops(None)
             self._calls, self._begun, self.meter.is_measuring = [], False, False
             self.meter.problem = "perfd saw no backward pass"
-        if self.is_counting and self._reader and batches:
-            if all(map(shape_of, batches)) and (prefers_batches or not done.parts):
-                done.parts, done.readers = [], set()
-                done.add_parts([self._reader.counter.count(batch) for batch in batches])
-            elif not done.parts and (rows := sum(map(samples_in, batches))):
-                done.rows = {None: rows}
-        elif not done.parts and self._work is not None:
-            done.add_parts([given_work(self._work, each, self._complain) for each in batches])
-        elif not done.parts and formula and not self.is_counting:
-            done.add_parts([formula.counter.count(batch, formula.head) for batch in batches])
-            if done.has_calls and not batches:
-                self.refuse("the model's call does not show its batch")
-        self._step = self._step.extend(done) if self._step else done
-        self._open = StepCounts()
+        self.totals.close(batches, formula, self._tokens, prefers_batches)
 
     def take(self, withheld: Sequence[str] = ()) -> StepWork:
         """Return the work that was closed since the last call of this, without these counts."""
-        step, self._step, self.has_backward = self._step or StepCounts(), None, False
+        self.has_backward = False
         self.meter.step += 1
-        fixed: dict[str, Any] = {}
-        problem, self._problem = self._problem, None
-        if not (step.has_calls or step.parts):
-            fixed, problem = {"flops": None}, "a step ran no batch that perfd could see"
-        elif self.is_counting:
-            fixed = self._counted(step)
-            problem = (self.meter.problem if step.flops is None else None) or problem
-        if self._no_peak and not self._knows_its_peak:
-            fixed, problem = {**fixed, "flops": None}, self._no_peak
-        self._earlier_rows = step.rows
-        source: Any = "reported" if self._work else "counted" if self.is_counting else "formula"
-        self._has_used_a_formula |= source == "formula"
-        return StepWork(total(step.parts, fixed | dict.fromkeys(withheld)), source, problem)
-
-    def _counted(self, step: StepCounts) -> dict[str, Any]:
-        """Each rank of a group runs a part of the model, and reports for the whole."""
-        fixed: dict[str, Any] = {"flops": None, "padding_flops": 0, "recompute_flops": 0}
-        if step.flops is not None and step.micro_batches:
-            fixed["flops"] = step.flops * self._shared_by
-            fixed["recompute_flops"] = step.recompute_flops * self._shared_by
-        if len(step.readers) != 1:
-            fixed["samples"] = step.samples(self._earlier_rows)
-        self._has_tokens |= bool(step.parts)
-        if not step.parts:
-            fixed["tokens"] = 0 if self._has_tokens and step.flops else None
-        return fixed
-
-    def refuse(self, reason: str) -> None:
-        """Stop using the formula. A step that it has begun gets no FLOPs."""
-        if self._has_used_a_formula and not self.is_counting:
-            text = "FLOPs are counted from now on, and include padding and full attention"
-            current_log().warn("counted", f"{text}. The formula does not fit: {reason}")
-        self.is_counting = True
-
-    def _complain(self, reason: str) -> None:
-        if self._work is not None:  # a model that is counted has an MFU without its tokens
-            self._problem = self._problem or reason
+        return self.totals.take(withheld, self.meter.problem)

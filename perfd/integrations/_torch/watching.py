@@ -34,7 +34,13 @@ def watch_torch(_: object) -> None:
     scaler = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
     hooks.wrap(scaler, "update", _on_scaler_update)
     hooks.skip_frames(
-        _on_optimizer, _after_step, waiting_for_data, _on_scaler_update, saving, _in_a_pause, _saving_to_a_file
+        _on_optimizer,
+        _after_step,
+        waiting_for_data,
+        _on_scaler_update,
+        saving,
+        _in_a_pause,
+        _saving_to_a_file,
     )
     watch_saves(torch)
 
