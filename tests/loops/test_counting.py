@@ -18,6 +18,7 @@ from tests.integrations.trainers.calls import batch_of
 from tests.integrations.trainers.common import llama
 from tests.loops.reference import torchs_count
 from tests.loops.scripts import gpt
+from tests.support.processes import python_command, run
 
 IDS, TARGETS = BATCH = gpt.batch_for(0)
 
@@ -344,3 +345,59 @@ def test_a_function_made_of_torchs_operators_is_counted(result):
     attach()
     train(*with_a_kernel(Reversal.apply))
     assert result()["trained_flops"] == 5 * 2 * 2 * 16 * 8 * 8
+
+
+@torch.library.custom_op("flash_attn::_flash_attn_forward", mutates_args=())
+def flash_forward(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    return q + k + v
+
+
+@torch.library.custom_op("flash_attn::_flash_attn_backward", mutates_args=("dq",))
+def flash_backward(
+    dout: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dq: torch.Tensor
+) -> None:
+    dq.copy_(dout)
+
+
+class FlashAttnFunc(torch.autograd.Function):
+    """Calls operators with flash-attn's names and first arguments, as its own class does."""
+
+    @staticmethod
+    def forward(context, q, k, v):
+        context.save_for_backward(q, k, v)
+        return flash_forward(q, k, v)
+
+    @staticmethod
+    def backward(context, gradient):
+        flash_backward(gradient, *context.saved_tensors, result := torch.empty_like(gradient))
+        return result, result, result
+
+
+def test_flash_attn_is_counted_as_torchs_attention(result):
+    def as_torchs(*inputs):
+        return functional.scaled_dot_product_attention(*(each.transpose(1, 2) for each in inputs))
+
+    def case(attend):
+        return with_a_kernel(lambda states: attend(*[states.view(2, 8, 2, 4)] * 3))
+
+    expected = torchs_count(lambda: train(*case(as_torchs)))
+    attach()
+    train(*case(FlashAttnFunc.apply))
+    assert result()["trained_flops"] == expected
+
+
+def test_a_model_that_was_compiled_before_perfd_came_has_a_reason(daemon):
+    code = """
+        import torch
+        model = torch.compile(torch.nn.Sequential(torch.nn.Linear(4, 4)), backend="aot_eager")
+        model(torch.ones(3, 4)).sum().backward()
+        import perfd.integrations.torch
+        perfd.integrations.torch.attach(run="late")
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for _ in range(5):
+            model(torch.ones(3, 4)).sum().backward()
+            optimizer.step()
+    """
+    finished = run(python_command(code), daemon.env)
+    assert "compiled before perfd was attached" in finished.stderr
+    assert (daemon.runs()["late"]["step"], daemon.runs()["late"]["trained_flops"]) == (5, None)

@@ -1,0 +1,52 @@
+"""A plain loop under DeepSpeed's ZeRO on two ranks, against torch's count and against no perfd."""
+
+import importlib
+import json
+import os
+
+import pytest
+from pytest import approx
+
+from tests.loops.reference import torchs_count
+from tests.loops.scripts.common import STEPS
+from tests.support.processes import ROOT, run
+from tests.trainers.conftest import programs_of
+
+COMMAND = ["torchrun", "--standalone", "--nproc-per-node", "2", "-m", "tests.trainers.with_deepspeed"]
+VARIABLES = {"DS_ACCELERATOR": "cpu", "PYTHONPATH": ROOT, "PERFD_ATTENTION": "full"}
+
+
+def records(folder):
+    return [json.loads((folder / f"rank{n}.json").read_text()) for n in (0, 1)]
+
+
+@pytest.mark.parametrize("name", ["gpt", "with_accelerate"], ids=["counted", "formula"])
+@pytest.mark.parametrize("stage", ["2", "3"])
+def test_zero(under_perfd, tmp_path, stage, name):
+    summary, output = under_perfd("deepspeed", *COMMAND, stage, name, **VARIABLES)
+    script = importlib.import_module(f"tests.loops.scripts.{name}")
+    batches = [script.batch_for(seed) for rank in records(tmp_path) for seed in rank["seeds"]]
+    assert (summary["step"], summary["trained_estimated"]) == (STEPS, False)
+    assert summary["trained_tokens"] == sum(map(script.tokens_in, batches))
+    assert summary["flops_source"] == ("counted" if name == "gpt" else "formula")
+    if name != "gpt":  # a formula leaves out padding
+        rows = [ids[ids != 0][None] for batch in batches for ids in batch["input_ids"]]
+        batches = [{"input_ids": row, "labels": row} for row in rows]
+    model = script.make_model()
+    expected = torchs_count(lambda: [script.loss_of(model, each).backward() for each in batches])
+    assert summary["trained_flops"] == approx(expected, rel=0.01)
+    assert summary["lifetime_seconds"]["checkpoint"] > 0
+    assert "no MFU" not in output
+
+    (alone := tmp_path / "alone").mkdir()
+    path = f"{programs_of('deepspeed')}{os.pathsep}{os.environ['PATH']}"
+    result = run([*COMMAND, stage, name], {**VARIABLES, "PATH": path}, timeout=300, cwd=alone)
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert records(alone) == records(tmp_path)
+
+
+def test_a_checkpoint_carries_the_totals(under_perfd):
+    first, _ = under_perfd("deepspeed", *COMMAND, 2, "gpt", **VARIABLES)
+    second, _ = under_perfd("deepspeed", *COMMAND, 2, "gpt", "resume", **VARIABLES)
+    assert (second["step"], second["restarts"]) == (2 * STEPS, 1)
+    assert second["trained_tokens"] == 2 * first["trained_tokens"]
