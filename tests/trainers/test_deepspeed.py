@@ -12,7 +12,14 @@ from tests.loops.scripts.common import STEPS
 from tests.support.processes import ROOT, run
 from tests.trainers.conftest import programs_of
 
-COMMAND = ["torchrun", "--standalone", "--nproc-per-node", "2", "-m", "tests.trainers.with_deepspeed"]
+COMMAND = [
+    "torchrun",
+    "--standalone",
+    "--nproc-per-node",
+    "2",
+    "-m",
+    "tests.trainers.with_deepspeed",
+]
 VARIABLES = {"DS_ACCELERATOR": "cpu", "PYTHONPATH": ROOT, "PERFD_ATTENTION": "full"}
 
 
