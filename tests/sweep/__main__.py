@@ -7,6 +7,7 @@ torch's count. The status is 1 if any figure is wrong, or if fewer than 90% of t
 import importlib
 import multiprocessing
 import os
+import resource
 import sys
 import tempfile
 import warnings
@@ -27,6 +28,7 @@ from tests.support.processes import Served
 from tests.sweep.tiny import KINDS, configs_for, model_for, train
 
 STEPS, TOLERANCE, SECONDS = 6, 0.02, 300
+MOST_BYTES = 8 << 30  # a config that does not shrink must not take all of the memory
 
 
 def convolution_backward(gradient, inputs, weight, *rest, out_shape):
@@ -47,6 +49,7 @@ def reference(kind, make_config, *, is_formula):
 
 def check(kind, model_type, daemon):
     """Return the verdict and its details."""
+    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     errors = []
     for make_config in configs_for(kind, model_type):
         try:
