@@ -16,6 +16,6 @@ def test_the_probes_counts_go_on_every_rank_and_stay_away(daemon):
 
 
 def test_another_launchs_run_stays(daemon):
-    post(daemon.address, snapshot("job", 5, automatic=True, tag="other"))
-    post(daemon.address, snapshot("mine", 2, takes_over="job", tag="t"))
-    assert daemon.runs()["job"]["trained_tokens"] == 6 * 4096
+    post(daemon.address, snapshot("theirs", 5, automatic=True, tag="other"))
+    post(daemon.address, snapshot("mine", 2, takes_over="theirs", tag="t"))
+    assert daemon.runs()["theirs"]["trained_tokens"] == 6 * 4096

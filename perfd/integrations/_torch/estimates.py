@@ -48,10 +48,11 @@ class Series:
             return  # a first call may fill caches
         by_nodes = self._samples.get(sizes, {})
         expected = self.estimate(sizes, nodes, is_needed=False)
-        if expected and abs(expected.model - flops.model) > _TOLERANCE * flops.model:
-            self._varies |= nodes in by_nodes
-            if not self._varies:  # the model has changed, so the other shapes' counts are old
-                self._samples.clear()
+        differs = expected and abs(expected.model - flops.model) > _TOLERANCE * flops.model
+        if differs and not self._varies:  # the model may have changed, so earlier counts are old
+            self._samples.clear()
+            if nodes in by_nodes:
+                self._varies, by_nodes = True, {}
         by_nodes.setdefault(nodes, deque(maxlen=_MOST_SAMPLES)).append(flops)
         self._samples.pop(sizes, None)
         self._samples[sizes] = by_nodes
