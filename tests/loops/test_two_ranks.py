@@ -27,6 +27,7 @@ OTHERS = {
     "reporting": ("reporting", {}),
     **{way: (f"split {way}", {}) for way in split.WAYS},
     "hand, told": ("split hand", SHARED),
+    "context, told": ("split context", SHARED),
     "pipeline, told": ("split pipeline", SHARED),
 }
 
@@ -122,6 +123,8 @@ def test_a_script_that_reports_late_and_on_one_rank_gets_only_its_own_counts(run
         ("dtensors", 1, True, True),
         ("hand, told", 1, True, True),
         ("pipeline, told", 1, False, True),
+        ("context", 1, True, True),
+        ("context, told", 1, False, True),
         ("whole", 1, True, False),
         ("data", 2, True, True),
     ],
@@ -131,6 +134,12 @@ def test_a_batch_that_ranks_share_is_counted_once(runs, name, batches, has_token
     flops = torchs_count(lambda: split.loss_of(model, split.batch_for(0)).backward())
     assert view["trained_tokens"] == (STEPS * batches * 40 if has_tokens else None)
     assert view["trained_flops"] == (STEPS * batches * flops if has_flops else None)
+
+
+def test_slices_of_rows_are_not_taken_for_samples(runs):
+    assert runs.series("local_samples_total", run="data") == STEPS * 2 * 4
+    assert runs.series("local_samples_total", run="context") == 0
+    assert runs.views["context"]["overall"]["samples_per_second"] is None
 
 
 @pytest.mark.parametrize(

@@ -119,7 +119,8 @@ def _progress(roster: Roster, live: Live, withheld: Withheld) -> Fields:
 
 def _totals(roster: Roster, total: Total, lifetime: Lifetime, withheld: Withheld) -> Fields:
     has_dropped = any(process.snapshot.dropped_counts for process in roster.representative)
-    takes_none = any(process.snapshot.total.samples for process in roster.representative)
+    snapshots = (process.snapshot for process in roster.representative)
+    takes_none = any(each.total.samples or each.flops_source == "counted" for each in snapshots)
     is_unknown = withheld.everything or ((has_dropped or takes_none) and not total.trained_tokens)
     return {
         "trained_tokens": None if is_unknown else round(total.trained_tokens),

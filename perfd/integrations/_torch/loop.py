@@ -45,6 +45,7 @@ class Loop(Events):
         self._idle_steps = 0
         self._signs: parallel.Signs | None = parallel.Signs()
         self._sharing = parallel.Sharing()
+        self._withheld: tuple[str, ...] = ()  # counts that this rank cannot know
         self._end_evaluation: End | None = None
         self._timer: threading.Timer | None = None
         self._has_spoken = False
@@ -128,11 +129,9 @@ class Loop(Events):
             tracker = self._start()
         if tracker is None:
             return
-        sharing, withheld = self._sharing, []
-        if sharing.is_pipeline:
-            withheld.append("tokens")
+        sharing, withheld = self._sharing, self._withheld
         if is_repeated := sharing.repeats_work and self.probe.totals.is_counting:
-            withheld.append("flops")
+            withheld = (*withheld, "flops")
         work = self.probe.take(withheld)
         if sharing.problem:
             work = StepWork({}, work.source, sharing.problem)
@@ -157,10 +156,8 @@ class Loop(Events):
         if self._signs:
             trained = [each.module() for each in probe.subjects.all() if each.has_trained]
             roots = [m for m in (*trained, *probe.subjects.wrappers) if hasattr(m, "modules")]
-            self._sharing = parallel.sharing_of(roots, self._signs, given or self.shared_by)
+            self._share(parallel.sharing_of(roots, self._signs, given or self.shared_by))
             self._signs = None
-            if (self.cuts_rows or self._sharing.cuts_rows) and request.work is None:
-                probe.totals.refuse("each rank sees a slice of its rows")
         found = {**hardware_in_use(probe, self.autocast), "shared_by": self._sharing.shared_by}
         # The session starts after the first step, so that step cannot be timed.
         tracker = Tracker(request, found, _ADVICE, warmup_steps=max(options.warmup_steps, 1))
@@ -173,6 +170,14 @@ class Loop(Events):
             tracker.load(self.resumed)
             self.resumed = None
         return tracker
+
+    def _share(self, sharing: parallel.Sharing) -> None:
+        self._sharing, self._withheld = sharing, ("tokens",) if sharing.is_pipeline else ()
+        if (self.cuts_rows or sharing.cuts_rows) and self._request.work is None:
+            self.probe.totals.refuse("each rank sees a slice of its rows")
+            # A `shared_by` that includes these ranks would divide each slice again.
+            is_own = sharing.shared_by == (self.shared_by or sharing.tensor)
+            self._withheld += ("samples",) if is_own else ("samples", "tokens")
 
     def _give_up(self, why: str) -> None:
         self.stop(why)

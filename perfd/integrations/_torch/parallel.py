@@ -10,7 +10,7 @@ from perfd.integrations._torch.precision import LEAST_SHARE, size_of
 
 _TENSOR = {"tp", "tensor", "tensor_parallel", "mp", "model", "model_parallel"}
 _CONTEXT = {"cp", "sp", "context", "context_parallel"}
-_ADVICE = "Set PERFD_SHARED_BY to the number of ranks that work on one batch"
+_ADVICE = "Set PERFD_SHARED_BY to the number of ranks that work on the same tokens"
 
 
 class Sharing(NamedTuple):
@@ -18,6 +18,7 @@ class Sharing(NamedTuple):
     problem: str | None = None  # why no count is known
     is_pipeline: bool = False  # only the first stage sees the tokens
     cuts_rows: bool = False  # each rank gets a slice of every row
+    tensor: int = 1  # ranks that split the weights of a layer
     repeats_work: bool = False  # some layers run whole on each rank of a tensor-parallel group
 
 
@@ -70,6 +71,7 @@ def sharing_of(roots: Iterable[Any], signs: Signs, given: int | None) -> Sharing
         given or tensor,
         is_pipeline=signs.has_stages and (data or 1) * tensor < world and given != 1,
         cuts_rows=context > 1,
+        tensor=tensor,
         repeats_work=tensor > 1 and _has_whole_layers(weights),
     )
     if given or (data or 1) * tensor == world:

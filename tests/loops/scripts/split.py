@@ -4,6 +4,7 @@ import sys
 
 import torch
 from torch import distributed, nn
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from tests.loops.scripts.common import STEPS, Record, seeded
@@ -52,6 +53,12 @@ def as_a_pipeline(model):
     return stage, second if distributed.get_rank() else first
 
 
+def by_position(model):
+    """Context parallelism. This model has no attention, so the ranks exchange nothing."""
+    fully_shard(model, mesh=distributed.init_device_mesh("cpu", (2,), mesh_dim_names=("cp",)))
+    return model, lambda batch: loss_of(model, batch.chunk(2, 1)[distributed.get_rank()]).backward()
+
+
 def without_sharing(model):
     """Data parallelism without DDP, as in nanochat."""
 
@@ -68,6 +75,7 @@ WAYS = {
     "whole": lambda model: with_dtensors(model, is_whole=True),
     "hand": by_hand,
     "pipeline": as_a_pipeline,
+    "context": by_position,
     "data": without_sharing,
 }
 
