@@ -5,7 +5,7 @@ perfd.integrations.torch.attach()    # before the loop, and before torch.compile
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -94,5 +94,17 @@ def _time_waits(loader: Any) -> None:
 
 
 def _timed_iterator(iterate: Callable[..., Any], loader: Any) -> Any:
-    iterator, end = watching.waiting_for_data(iterate, loader), object()
-    return iter(lambda: watching.waiting_for_data(next, iterator, end), end)
+    iterator = watching.waiting_for_data(iterate, loader)
+    if inspect.isfunction(getattr(type(iterator), "__next__", None)):  # it keeps its other methods
+        hooks.wrap(type(iterator), "__next__", watching.waiting_for_data)
+        return iterator
+    return _timed_batches(iterator)
+
+
+def _timed_batches(iterator: Iterator[Any]) -> Iterator[Any]:
+    while True:
+        try:
+            waiting = [watching.waiting_for_data(next, iterator)]
+        except StopIteration:
+            return
+        yield waiting.pop()  # so that the loop can free the batch

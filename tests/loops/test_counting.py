@@ -92,6 +92,12 @@ class Translator(nn.Module):
         return self.core(self.table(src), self.table(tgt))
 
 
+class Solver(nn.Linear):
+    def forward(self, states):
+        matrix = torch.eye(8) + super().forward(states).tril(-1)
+        return torch.linalg.solve_triangular(matrix, states, upper=False).sum()
+
+
 def with_an_adapter(config):
     return peft.get_peft_model(llama(num_hidden_layers=1), config)
 
@@ -125,6 +131,7 @@ CASES = {
         lambda model: model(torch.randn(9, 3)).square().sum(),
         None,
     ),
+    "a solver, as in linear attention": (lambda: Solver(8, 8), lambda m: m(torch.rand(8, 8)), None),
     "an encoder and a decoder": (Translator, lambda m: m(IDS, TARGETS[:, :5]).sum(), 48 + 15),
     "IA3": (lambda: with_an_adapter(peft.IA3Config(task_type="CAUSAL_LM")), of_llama, 37),
     "prompt tuning": (
@@ -152,6 +159,19 @@ def test_an_lstm_that_torchs_counter_does_not_see(result):
     attach()
     train(lambda: nn.LSTM(8, 6), lambda model: model(torch.randn(7, 3, 8))[0].sum())
     assert result()["trained_flops"] == 5 * 3 * 2 * 7 * 3 * 4 * 6 * (8 + 6)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_is_counted_with_its_backward_pass(result):
+    def make():
+        layers = nn.Linear(8, 32), nn.GELU(), nn.Dropout(), nn.Linear(32, 2)
+        return torch.jit.script(nn.Sequential(*layers))
+
+    case = make, lambda model: model(torch.randn(16, 8)).square().mean(), 8
+    without = train(*case)
+    attach()
+    assert train(*case) == without
+    assert result()["trained_flops"] == approx(8 * 2 * 16 * 32 * (2 * 8 + 3 * 2), rel=0.01)
 
 
 @pytest.mark.parametrize("is_reentrant", [False, True])
@@ -251,6 +271,33 @@ def test_a_compiled_model_stays_compiled_and_is_not_compiled_again(result, how):
     batches = [gpt.batch_for(0, length) for length in (16, 16, 20, 24, 16, 9)]
     expected = torchs_count(lambda: [gpt.loss_of(model, each).backward() for each in batches])
     assert (view["trained_tokens"], view["trained_flops"]) == (3 * 101, expected)
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_compiled_autograd_is_left_alone_and_named(result, backend):
+    def train_compiled():
+        torch._dynamo.reset()
+        graphs = []
+        compiler = torch.compile(backend=lambda graph, _: graphs.append(1) or graph, fullgraph=True)
+        make = partial(compiled, "whole", backend) if backend else gpt.make_model
+        with torch._dynamo.compiled_autograd._enable(compiler):
+            return train(make, of_gpt), graphs
+
+    without = train_compiled()
+    attach()
+    assert train_compiled() == without
+    view = result(warnings=1)
+    assert (view["trained_tokens"], view["trained_flops"]) == (5 * 48, None)
+    assert "compiled autograd" in view["overall"]["absent"]["mfu_ratio"]
+
+
+def test_a_call_inside_vmap_has_no_counts_and_a_reason(result):
+    attach()
+    inputs = torch.randn(5, 3, 8)
+    train(lambda: nn.Linear(8, 8), lambda model: (model(inputs) + torch.vmap(model)(inputs)).sum())
+    view = result(warnings=1)
+    assert (view["trained_flops"], view["overall"]["samples_per_second"]) == (None, None)
+    assert "Linear runs inside vmap" in view["overall"]["absent"]["mfu_ratio"]
 
 
 def test_a_compiled_optimizer_still_ends_the_steps(result):

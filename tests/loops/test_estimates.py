@@ -33,6 +33,14 @@ def test_nothing_is_extrapolated(sizes):
     assert series.wants(sizes, is_whole=True)
 
 
+def test_the_fit_does_not_answer_for_another_graph_as_after_weights_are_thawed():
+    series = measured(transformer, [(4, n) for n in (100, 300, 500, 700, 900, 2000)])
+    assert series.estimate((4, 1234), 9) is None
+    assert series.wants((4, 1000), is_whole=True)
+    series.add((4, 1000), 9, Flops(3 * transformer(4, 1000), 0))
+    assert series.estimate((4, 300), 9) is None
+
+
 def test_a_count_that_is_no_polynomial_is_known_only_where_it_was_measured():
     def in_blocks(length):
         return 128 * -(-length // 128)

@@ -7,6 +7,7 @@ import threading
 import time
 import weakref
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -83,6 +84,70 @@ def test_evaluation_is_no_training_work(model, result, how):
     view = result()
     assert totals(view) == (4, 4 * TOKENS, 4 * FLOPS)
     assert (view["lifetime_seconds"]["eval"] > 0) == hasattr(torch, how)
+
+
+@pytest.mark.parametrize("has_a_formula", [False, True])
+def test_an_evaluation_that_keeps_its_graphs_is_no_training_work(result, has_a_formula):
+    model = llama() if has_a_formula else gpt.make_model()
+    arguments = {"input_ids": BATCH[0], "labels": BATCH[1]}
+
+    def loss():
+        return model(**arguments).loss if has_a_formula else gpt.loss_of(model, BATCH)
+
+    flops = torchs_count(lambda: loss().backward())
+    attach(attention="full")
+    optimizer, kept = sgd(model), []
+    for number in range(7):
+        for _ in range(2):
+            loss().backward()
+        optimizer.step()
+        kept += [loss() for _ in range(3 * (number % 3 == 1))]
+    assert totals(result()) == (7, 14 * TOKENS, 14 * flops if has_a_formula else None)
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+def test_calls_that_wait_for_their_own_backward_pass_count(model, result, order):
+    optimizer = sgd(model)
+    for _ in range(5):
+        for loss in order([gpt.loss_of(model, BATCH) for _ in range(3)]):
+            loss.backward()
+        optimizer.step()
+    assert totals(result()) == (5, 15 * TOKENS, 15 * FLOPS)
+
+
+def test_a_call_without_a_backward_pass_in_every_step_has_a_reason(model, result):
+    optimizer = sgd(model)
+    for _ in range(4):
+        target = gpt.loss_of(model, BATCH)
+        (gpt.loss_of(model, BATCH) - target.detach()).backward()
+        optimizer.step()
+    view = result(warnings=1)
+    assert totals(view) == (4, 4 * TOKENS, None)
+    assert "torch.no_grad()" in view["overall"]["absent"]["mfu_ratio"]
+
+
+def test_rollouts_of_a_model_that_stays_in_eval_mode_are_no_evaluation(model, result):
+    optimizer = sgd(model.eval())
+    for _ in range(4):
+        with torch.no_grad():
+            gpt.loss_of(model, BATCH)
+        step(model, optimizer)
+    assert result()["lifetime_seconds"]["eval"] == 0
+
+
+def test_a_recommenders_ids_are_samples(result, daemon):
+    class Recommender(nn.Sequential):
+        def forward(self, user_ids):
+            return super().forward(user_ids)
+
+    attach()
+    optimizer = sgd(model := Recommender(nn.Embedding(10, 8), nn.Linear(8, 1)))
+    for _ in range(3):
+        model(torch.arange(10)).sum().backward()
+        optimizer.step()
+    view = result()
+    assert view["trained_tokens"] is None
+    assert daemon.scrape()("local_samples_total", run=view["run"]) == 30
 
 
 def test_an_optimizer_that_runs_the_model_itself_takes_one_step(model, result):
@@ -227,13 +292,22 @@ def test_the_precision_is_that_of_autocast_or_of_the_weights(
     assert result()["precision"] == precision
 
 
+@pytest.mark.parametrize("head", [nn.Linear(4, 2), lambda states: states @ torch.ones(4, 2)])
+def test_a_large_table_does_not_hide_the_precision(result, head):
+    attach()
+    table = nn.Embedding(65, 4)
+    head(table(BATCH[0])).sum().backward()
+    sgd(table).step()
+    assert result()["precision"] == "fp32"
+
+
 class Slow:
     def __len__(self):
         return 4
 
     def __getitem__(self, index):
         time.sleep(0.02)
-        return range(4)[index]
+        return numpy.full(2, range(4)[index])
 
     def __iter__(self):
         return map(self.__getitem__, range(4))
@@ -247,6 +321,21 @@ def test_the_waits_for_a_loader_are_timed(result, daemon, loader):
     view = result()
     assert view["step"] == 4
     assert daemon.scrape()("rank_data_seconds_total", run=view["run"], rank="0") >= 3 * 0.02
+
+
+def test_a_loaders_own_iterator_keeps_its_methods(result):
+    class Iterator:
+        position = 7
+
+        def __next__(self):
+            return "batch"
+
+    class Loader:
+        def __iter__(self):
+            return Iterator()
+
+    attach(loader=Loader())
+    assert (next(iterator := iter(Loader())), iterator.position) == ("batch", 7)
 
 
 def test_any_object_with_step_can_end_the_steps_and_a_function_can_count_them(result):

@@ -39,6 +39,7 @@ class Series:
         self._samples: dict[Sizes, dict[int, deque[Flops]]] = {}
         self._fit: _Polynomial | None = None
         self._fitted: dict[Sizes, Flops | None] = {}
+        self._fitted_nodes = range(0)  # from the fit's smallest graph to its largest
         self._varies = self._has_missed = False
         self._doubts: dict[int, int] = {}  # for new numbers of nodes: the measurements to try
 
@@ -61,7 +62,8 @@ class Series:
         recent = list(self._samples.items())[-_MOST_FITTED:]
         points = [(each, samples[next(reversed(samples))][-1]) for each, samples in recent]
         self._fit = None if self._varies else _Polynomial.through(points)
-        self._fitted = {}
+        graphs = [each for _, samples in recent for each in samples]
+        self._fitted, self._fitted_nodes = {}, range(min(graphs), max(graphs) + 1)
         self._doubts = {
             n: 0 if n == nodes else max(left - 1, 0) for n, left in self._doubts.items()
         }
@@ -70,11 +72,14 @@ class Series:
         """Return the count for a micro-batch that was not measured, if it is known."""
         if (by_nodes := self._samples.get(sizes)) is None:
             flops = self._from_the_fit(sizes)
+            if flops and is_needed and nodes not in self._fitted_nodes:
+                self._doubt(nodes)
+                return None
             self._has_missed |= is_needed and flops is None
             return flops
         if (samples := by_nodes.get(nodes)) is None:
-            if is_needed and len(self._doubts) < _MOST_FITTED:
-                self._doubts.setdefault(nodes, _MOST_SAMPLES)
+            if is_needed:
+                self._doubt(nodes)
             return _between(by_nodes, nodes)
         return _mean(samples) if self._varies else samples[-1]
 
@@ -93,6 +98,10 @@ class Series:
         if self._fit:  # the later calls' sizes are not known yet
             return not self._fit.covers(first)
         return self._has_missed or {each[: len(first)] for each in self._samples} != {first}
+
+    def _doubt(self, nodes: int) -> None:
+        if len(self._doubts) < _MOST_FITTED:
+            self._doubts.setdefault(nodes, _MOST_SAMPLES)
 
     def _from_the_fit(self, sizes: Sizes) -> Flops | None:
         if self._fit and sizes not in self._fitted:

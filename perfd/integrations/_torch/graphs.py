@@ -13,7 +13,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from perfd._interrupts import reraise_interrupt
-from perfd.integrations._torch.measuring import BackwardCount, History, seeing_all_kernels
+from perfd.integrations._torch.measuring import (
+    COMPILED_AUTOGRAD,
+    BackwardCount,
+    History,
+    has_compiled_autograd,
+    seeing_all_kernels,
+)
 from perfd.integrations._torch.operators import OperatorCounter, Tally
 
 _MOST_SHAPES = 8
@@ -45,6 +51,8 @@ class Graph:
         return None
 
     def count(self, args: Sequence[Any]) -> GraphCount:
+        if has_compiled_autograd():
+            return GraphCount(Tally(problem=COMPILED_AUTOGRAD), Tally())
         sizes = (each if isinstance(each, int) else getattr(each, "shape", None) for each in args)
         if (key := tuple(sizes)) not in self._counts:
             if len(self._counts) >= _MOST_SHAPES:

@@ -13,7 +13,8 @@ from perfd.integrations._torch.probe import Probe
 def hardware_in_use(probe: Probe, autocast: str | None) -> dict[str, Any]:
     """Return arguments for `init`. `autocast` is the mixed precision, if a library has said it."""
     subjects = [each for each in probe.subjects.all() if each.module() is not None]
-    main = max(subjects, key=lambda each: (each.has_trained, each.size), default=None)
+    # A table's look-up is no matmul, so it does not show the precision.
+    main = max(subjects, key=lambda s: (s.has_trained, not s.is_table, s.size), default=None)
     if main is None:
         return {}
     seen = fastest_of(probe.meter.by_dtype)
@@ -23,7 +24,9 @@ def hardware_in_use(probe: Probe, autocast: str | None) -> dict[str, Any]:
     if (weight := next(model.parameters(), None)) is None:
         return {"precision": seen}
     mixed = autocast or seen or _of_fsdp(model) or name_of(hooks.state.autocast)
-    found = hardware_of(model, _device_of(model, weight), None if mixed == "fp32" else mixed)
+    if mixed == "fp32" and not main.is_table:  # the weights decide
+        mixed = None
+    found = hardware_of(model, _device_of(model, weight), mixed)
     if main.is_threaded:
         found["devices"] = len(model.device_ids)
     return found

@@ -17,7 +17,7 @@ _USUAL_NAMES = ("input_ids", "attention_mask")
 _INTEGERS = (torch.int32, torch.int64)
 _SOURCE = re.compile(r"ids|idx|token|text|src|seq|caption")
 _TARGET = re.compile(r"tgt|trg|dec|target")
-_NO_TOKENS = re.compile(r"label|target|tgt|trg|pos|mask|type|seg|len|class|cu_|decoder")
+_NO_TOKENS = re.compile(r"label|target|tgt|trg|pos|mask|type|seg|len|class|cu_|decoder|user|item")
 _DEPTH, _LONGEST_LIST = 4, 16
 
 

@@ -21,10 +21,19 @@ from perfd.integrations._torch.operators import OperatorCounter, Tally, active_c
 
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
-_MAY_MULTIPLY = re.compile(r"mm|mv|dot|conv|attention|rnn|lstm|linear|matmul|slices|cppnode", re.I)
+_MAY_MULTIPLY = re.compile(
+    r"mm|mv|dot|conv|attention|rnn|lstm|linear|matmul|solve|slices|cppnode|jit::", re.I
+)
 _COMPILED = "CompiledFunctionBackward"
 _MOST_RANGES = 1024
 NOT_SEEN_COMPILING = "a part of the model was compiled before perfd was attached"
+COMPILED_AUTOGRAD = "perfd cannot count a backward pass under compiled autograd"
+
+
+def has_compiled_autograd() -> bool:
+    """It would compile the hooks that count, and the backward pass of a graph's fake copy."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(getattr(module, "compiled_autograd_enabled", False))
 
 
 class History:
@@ -52,7 +61,10 @@ class BackwardCount:
         self._history, self._tally, self._is_outside = history, tally, is_outside
         self._handles: list[Any] = []
         self._graphs_added: set[range] = set()
-        for node in _nodes_behind(tensors):
+        if has_compiled_autograd():
+            tally.problem = COMPILED_AUTOGRAD
+            return
+        for node in nodes_behind(tensors):
             tally.operators += 1
             name = node.name()
             if name == _COMPILED:
@@ -117,7 +129,7 @@ class NodeCounter(OperatorCounter):
         self.total.add(tally)
 
 
-def _nodes_behind(tensors: Iterable[Any]) -> Iterator[Any]:
+def nodes_behind(tensors: Iterable[Any]) -> Iterator[Any]:
     waiting = [getattr(each, "grad_fn", None) or getattr(each, "node", None) for each in tensors]
     seen = set()
     while waiting:

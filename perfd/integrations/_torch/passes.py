@@ -1,5 +1,6 @@
 """Decides which calls of a model are training work: those that a backward pass can still reach."""
 
+import bisect
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,11 +9,12 @@ import torch
 
 from perfd.integrations._torch.formula import Parts
 from perfd.integrations._torch.inputs import Tokens
+from perfd.integrations._torch.measuring import nodes_behind
 from perfd.integrations._torch.meter import Shape
 from perfd.integrations._torch.operators import Tally
 from perfd.integrations._torch.subjects import Subject
 
-_DEPTH, _MOST_OUTPUTS = 3, 16
+_DEPTH, _MOST_OUTPUTS, _MOST_PATTERNS = 3, 16, 256
 
 
 class _Mark:
@@ -70,3 +72,39 @@ def training_calls(calls: list[Call]) -> list[Call]:
     training = {call.subject for call in calls if call.in_training_mode}
     kept = [c for c in calls if c.is_alive and (c.in_training_mode or c.subject not in training)]
     return kept or calls[-1:]
+
+
+class Reach:
+    """Holds back a call if a backward pass goes into another call of its module, and not into it.
+
+    A later pass may still reach it, as in a pipeline. If none does, it was an evaluation whose
+    losses the script has kept.
+    """
+
+    def __init__(self) -> None:
+        self.waiting: list[Call] = []
+        self._patterns: dict[object, set[int]] = {}  # following a graph is slow, and loops repeat
+
+    def take(self, calls: list[Call], tensors: Any) -> list[Call]:
+        """Return those of these calls, and of the waiting ones, that count from this pass on."""
+        if not self.waiting and len({call.subject for call in calls}) == len(calls):
+            return calls
+        earlier, calls, self.waiting = len(self.waiting), self.waiting + calls, []
+        reached = self._reached(calls, tensors)
+        subjects, taken = {calls[n].subject for n in reached}, list[Call]()
+        for n, call in enumerate(calls):
+            counts = n in reached or (n >= earlier and call.subject not in subjects)
+            (taken if counts else self.waiting).append(call)
+        return taken
+
+    def _reached(self, calls: list[Call], tensors: Any) -> set[int]:
+        starts = [call.nodes.start for call in calls]
+        numbers = (node._sequence_nr() for node in nodes_behind(tensors))
+        first = next(numbers, -1)
+        key = bisect.bisect(starts, first), *(call.subject.number for call in calls)
+        if key not in self._patterns:
+            if len(self._patterns) >= _MOST_PATTERNS:
+                self._patterns.clear()
+            places = ((bisect.bisect(starts, each) - 1, each) for each in (first, *numbers))
+            self._patterns[key] = {n for n, each in places if each in calls[n].nodes}
+        return self._patterns[key]

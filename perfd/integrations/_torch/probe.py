@@ -21,7 +21,7 @@ from perfd.integrations._torch.meter import Meter, Shape, Stop
 from perfd.integrations._torch.models import why_no_peak_fits
 from perfd.integrations._torch.operators import Tally
 from perfd.integrations._torch.parallel import world_size
-from perfd.integrations._torch.passes import Call, training_calls
+from perfd.integrations._torch.passes import Call, Reach, training_calls
 from perfd.integrations._torch.subjects import GraphSubject, Subject, Subjects
 from perfd.integrations._torch.totals import StepTotals
 from perfd.integrations._tracking import StepWork, Tracker
@@ -29,6 +29,8 @@ from perfd.integrations._tracking import StepWork, Tracker
 _MOST_TIMED, _MOST_WAITING = 64, 8192  # calls before one backward pass
 _MOST_EXTRA_RATIO = 0.05  # of a formula's model, for other modules that train with it
 _UNKNOWN = object()
+_NOT_REACHED = "some calls of the model get no backward pass. Put them under torch.no_grad()"
+_is_transformed = torch._C._are_functorch_transforms_active
 
 
 def _nothing(*_: Any) -> None:
@@ -64,6 +66,7 @@ class Probe:
             totals.is_counting = work is None and self.subjects.formula is None
             self._tokens = InputReader(root, setting.pad_id, totals.complain).counter
         self._calls: list[Call] = []
+        self._reach = Reach()
         self._begun = False  # whether the meter knows of the present micro-batch
         self._last_node = next_node_number()
         self._outer: hooks.Listener | None = None
@@ -78,7 +81,7 @@ class Probe:
     def stop(self) -> None:
         if hooks.state.listener is self:
             hooks.state.listener, self._outer = self._outer, None
-        self._calls = []
+        self._calls, self._reach.waiting = [], []
         self.totals.discard()
 
     def report_to(self, tracker: Tracker, *, times_calls: bool = True) -> None:
@@ -104,7 +107,7 @@ class Probe:
             return _nothing
         subject: Any = self.subjects.known.get(id(module), _UNKNOWN)
         if not torch.is_grad_enabled():  # generation, a teacher, or evaluation
-            if subject and subject is not _UNKNOWN and subject.has_trained and not module.training:
+            if subject not in (None, _UNKNOWN) and subject.switches_modes and not module.training:
                 self._events.on_evaluation()
             return _nothing
         if hooks.is_recording():
@@ -114,6 +117,9 @@ class Probe:
         if subject is None or (subject.may_redirect and "forward" in vars(module)):
             return None
         self._events.on_call(subject, args)
+        if _is_transformed() and self._work is None:  # the call does not show its true sizes
+            reason = f"{subject.name} runs inside vmap, or another transform of torch.func"
+            self.totals.withhold(["tokens", "flops", "samples"], reason)
         call = Call(subject, module.training)
         if self._work is not None:
             if subject.is_main and not self._setting.is_cut:
@@ -210,7 +216,7 @@ class Probe:
             self.subjects.formula.flush()
         seen, self._calls = self._calls, []
         calls = training_calls(seen)
-        self._add(calls)
+        self._add(self._reach.take(calls, tensors))
         if not self.totals.is_counting:
             return functools.partial(self._end_backward, None)
 
@@ -269,6 +275,7 @@ class Probe:
             subject = call.subject
             self.totals.open.has_calls = True
             self.totals.open.add_parts(call.parts)
+            subject.switches_modes = call.in_training_mode
             if not subject.has_trained:
                 subject.has_trained = True
                 self._on_first_training(subject)
@@ -298,6 +305,9 @@ class Probe:
             done.add_flops(None)
             self._calls, self._begun, self.meter.is_measuring = [], False, False
             self.meter.problem = "perfd saw no backward pass"
+        if self._reach.waiting and self.totals.is_counting:  # the count includes these calls
+            self.totals.withhold(["flops"], _NOT_REACHED)
+        self._reach.waiting = []
         self.totals.close(batches, formula, self._tokens, prefers_batches)
 
     def take(self, withheld: Sequence[str] = ()) -> StepWork:

@@ -31,6 +31,7 @@ class Subject:
     may_look_inside = False
     is_main = False  # the calls that a `work` function gets
     has_trained = False
+    switches_modes = False  # it trains in train() mode, so eval() mode shows an evaluation
     is_always_used = False  # a backward pass reaches it, even if its output is dropped
 
     def __init__(self, module: Any, setting: Setting, complain: Callable[[str], None]) -> None:

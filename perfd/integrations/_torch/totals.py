@@ -31,6 +31,8 @@ class StepTotals:
         self._problem: str | None = None
         self._has_tokens = self._has_used_a_formula = False
         self._earlier_rows: dict[Subject | None, int] = {}
+        self._withheld: dict[str, str] = {}  # this step's unknown counts, with the reasons
+        self._was_whole = False  # whether the step before had none of those
 
     def discard(self) -> None:
         self._closed, self.open = None, StepCounts()
@@ -74,8 +76,11 @@ class StepTotals:
         self._earlier_rows = step.rows
         source: Any = "reported" if self._work else "counted" if self.is_counting else "formula"
         self._has_used_a_formula |= source == "formula"
-        for name in withheld:
+        for name in (*withheld, *self._withheld):
             fixed[name] = None
+        if not self._was_whole:  # a single step without FLOPs leaves the run its MFU
+            problem = self._withheld.get("flops", problem)
+        self._was_whole, self._withheld = not self._withheld, {}
         return StepWork(total(step.parts, fixed), source, problem)
 
     def _counted(self, step: StepCounts) -> dict[str, Any]:
@@ -90,6 +95,10 @@ class StepTotals:
         if not step.parts:
             fixed["tokens"] = 0 if self._has_tokens and step.flops else None
         return fixed
+
+    def withhold(self, names: Sequence[str], reason: str) -> None:
+        """Leave these counts out of the present step."""
+        self._withheld |= dict.fromkeys(names, reason)
 
     def refuse(self, reason: str) -> None:
         """Stop using the formula. A step that it has begun gets no FLOPs."""
