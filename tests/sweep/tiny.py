@@ -38,6 +38,33 @@ SIZES = {
     r"mamba_d_ssm": 128,
     r"n_groups": 1,
 }
+_LATENT = {"qk_head_dim": 16, "head_dim": 8}
+_HYBRID = {"layers_block_type": ["linear_attention", "hybrid"] * 2, "use_mamba_kernels": False}
+_ROPE = {"rope_type": "default", "rope_theta": 1e4}
+# For types whose defaults are incomplete, or whose sizes depend on each other.
+CHANGES = {
+    **{name: {"head_dim": 16} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
+    "axk1": _LATENT,
+    "bailing_hybrid": {**_LATENT, "num_expert_group": 1},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE}, "logit_scale": 1.0},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
+    "dots1": {"n_shared_experts": 1, "n_routed_experts": 4, "num_experts_per_tok": 2},
+    "falcon_h1": {"mamba_d_head": 16},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "longcat_flash": {**_LATENT, "zero_expert_num": 2},
+    "mamba2": {"num_heads": 8},
+    "mimo_v2_flash": {"head_dim": 24, "num_key_value_heads": 2},
+    "nemotron": {"num_key_value_heads": 4},
+    "qwen4_exp_text": {
+        **dict.fromkeys(("indexer_n_heads", "indexer_kv_heads"), 1),
+        **dict.fromkeys(("indexer_head_dim", "indexer_budget"), 16),
+        "indexer_compress_ratio": 4,
+    },
+    "reformer": {"is_decoder": True, "axial_pos_embds": False, "attn_layers": ["local"] * 2},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {**_HYBRID, "attention_hidden_size": 128, "attention_head_dim": 32},
+    "zamba2": _HYBRID,
+}
 _LAYER_KEYS = r"(num_|n_)(hidden_)?layers?"
 
 
@@ -67,6 +94,10 @@ def configs_for(kind, model_type):
     config = transformers.CONFIG_MAPPING[model_type]
     if model_type in TEXT:
         yield lambda: config(**copy.deepcopy(TEXT[model_type]))
+    if model_type in CHANGES:
+        values = shrunk(config().to_dict(), "") | CHANGES[model_type]
+        derived = ("mamba_headdim", "hybrid_layer_ids", "attention_h") * (model_type == "zamba2")
+        yield lambda: config(**{k: v for k, v in values.items() if not k.startswith(derived)})
     if kind != "ImageClassification":
         for keep in ("", r".*layers|.*layer", r".*head.*|.*dim|hidden_size|d_model|.*rank"):
             yield lambda keep=keep: config.from_dict(shrunk(config().to_dict(), keep))
@@ -76,7 +107,7 @@ def configs_for(kind, model_type):
 
 def model_for(kind, config, **options):
     auto = getattr(transformers, f"AutoModelFor{kind}")
-    config.use_cache = False
+    config.use_cache, config.architectures = False, []
     if kind == "Seq2SeqLM" and getattr(config, "decoder_start_token_id", None) is None:
         config.decoder_start_token_id = 1
     with torch.device("meta"):
@@ -90,6 +121,8 @@ def model_for(kind, config, **options):
 def batch_for(kind, model, step):
     """Text has another length in some steps."""
     generator = torch.Generator().manual_seed(step)
+    if kind == "ImageClassification" and model.config.model_type == "imagegpt":
+        return {"input_ids": torch.randint(90, (ROWS, 32), generator=generator)}
     if kind == "ImageClassification":
         config = getattr(model.config, "vision_config", model.config)
         size = getattr(config, "image_size", None) or 64
