@@ -132,6 +132,7 @@ def test_an_existing_sitecustomize_runs_and_perfd_need_not_be_installed(
     daemon, packages, flags, inner, is_attached
 ):
     venv.create(packages / "env")
+    (packages / "perfd").mkdir()  # a clone beside the script
     python = [packages / "env/bin/python", *["-P"] * (sys.version_info >= (3, 11))]
     command = [*inner, *python, "-c", textwrap.dedent(PROBE)]
     lines = under_perfd(daemon, command, *flags, PYTHONPATH=packages).stdout.splitlines()

@@ -87,7 +87,10 @@ class _PerfdFinder:
     def find_spec(self, name: str, *_: "Any") -> "Any":
         if name != "perfd" or _IS_TOO_OLD:
             return None
-        return importlib.machinery.PathFinder.find_spec(name, [_ABOVE_PERFD])
+        finder = importlib.machinery.PathFinder
+        installed = finder.find_spec(name)
+        # A clone of perfd beside the script is only a folder of that name, and has no origin.
+        return None if installed and installed.origin else finder.find_spec(name, [_ABOVE_PERFD])
 
 
 def _run_the_one_that_this_hides() -> None:
@@ -103,6 +106,5 @@ def _run_the_one_that_this_hides() -> None:
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _Watcher())
-    sys.meta_path.append(_PerfdFinder())
+    sys.meta_path[:0] = [_Watcher(), _PerfdFinder()]
     _run_the_one_that_this_hides()
