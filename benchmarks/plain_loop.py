@@ -17,6 +17,7 @@ from benchmarks.targets import main, note, target
 ROUNDS = 5
 PROGRAMS = Path(sys.executable).parent
 # A small model, so that a few microseconds show. It prints its fastest block of steps.
+# A block is long enough to include the client's work of adding up its events.
 SCRIPT = """
     import json, time, torch
     from torch import nn
@@ -25,16 +26,17 @@ SCRIPT = """
     model = nn.Sequential(nn.Embedding(64, 16), nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 64))
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     ids = torch.randint(64, (4, 8))
-    loader = torch.utils.data.DataLoader([ids] * 50, batch_size=None)
-    blocks = []
-    for _ in range(120):
+
+    def block(batches):
         began_at = time.perf_counter()
-        for batch in loader:
+        for batch in batches:
             nn.functional.cross_entropy(model(batch).flatten(0, 1), batch.flatten()).backward()
             optimizer.step()
             optimizer.zero_grad()
-        blocks.append((time.perf_counter() - began_at) / len(loader))
-    print("RESULT", json.dumps(min(blocks[2:])))
+        return (time.perf_counter() - began_at) / len(batches)
+
+    sources = [ids] * 512, torch.utils.data.DataLoader([ids] * 512, batch_size=None)
+    print("RESULT", json.dumps([min(block(each) for _ in range(12)) for each in sources]))
 """
 # The same steps twice, with a new length each time. Only the second pass is counted.
 VARYING = """
@@ -88,12 +90,13 @@ def step():
         "trainmeter": [PROGRAMS / "tm", "--no-web"],
     }
     rounds = [{n: result_of(SCRIPT, *each) for n, each in commands.items()} for _ in range(ROUNDS)]
-    alone, perfd, other = (1e6 * min(each[name] for each in rounds) for name in commands)
-    note("The loop alone", alone)
-    target("Added by perfd", perfd - alone, below=100)
-    note("Added by trainmeter", other - alone)
-    note("perfd's step over the loop's", perfd / alone)
-    note("trainmeter's step over the loop's", other / alone)
+    for n, source in enumerate(("a list", "a DataLoader")):
+        alone, perfd, other = (1e6 * min(each[name][n] for each in rounds) for name in commands)
+        note(f"The loop alone, over {source}", alone)
+        target("  Added by perfd", perfd - alone, below=100)
+        note("  Added by trainmeter", other - alone)
+        note("  perfd's step over the loop's", perfd / alone)
+        note("  trainmeter's step over the loop's", other / alone)
 
 
 def varying():

@@ -142,7 +142,7 @@ def train(kind, model, steps):
     optimizer = torch.optim.SGD(model.parameters(), 1e-6)
     for step in range(steps):
         output = model(**batch_for(kind, model, step))
-        loss = output.logits.square().mean() if output.get("loss") is None else output.loss
+        loss = output[0].square().mean() if output.get("loss") is None else output.loss
         loss.mean().backward()
         optimizer.step()
         optimizer.zero_grad()
