@@ -49,6 +49,7 @@ CHANGES = {
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE}, "logit_scale": 1.0},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "dots1": {"n_shared_experts": 1, "n_routed_experts": 4, "num_experts_per_tok": 2},
+    "efficientnet": {"image_size": 64},
     "falcon_h1": {"mamba_d_head": 16},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {**_LATENT, "zero_expert_num": 2},
