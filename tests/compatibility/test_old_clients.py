@@ -67,9 +67,12 @@ def test_every_field_is_as_the_old_daemon_gave_it(replayed):
 
 def test_the_golden_scrape_keeps_every_released_series():
     def series(text):
-        """To Prometheus, an empty label is no label. Old clients leave `flops_source` empty."""
+        """`perfd_run_info` has gained one label. Every other label must stay as it was."""
         return {
-            (s.name, *sorted(each for each in s.labels.items() if each[1])): s.value
+            (
+                s.name,
+                *sorted(each for each in s.labels.items() if each[0] != "flops_source"),
+            ): s.value
             for s in Series(text).samples
         }
 
