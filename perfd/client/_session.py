@@ -27,7 +27,7 @@ from perfd.client._recording.recorder import Recorder
 from perfd.client._sender import Sender
 from perfd.protocol import COUNT_VARIABLES, FlopsSource, Status
 
-__all__ = ["DeviceCounts", "End", "Session"]
+__all__ = ["DeviceCounts", "End", "Session", "timed"]
 
 _NO_STATE = "Training goes on, but the totals leave out the work before it, and there is no goodput"
 # What a forked child inherited. Freeing its CUDA events there would abort the child.

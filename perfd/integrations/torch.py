@@ -5,12 +5,13 @@ perfd.integrations.torch.attach()    # before the loop, and before torch.compile
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from perfd.client import _default
+from perfd.client._session import timed
 from perfd.integrations._auto import prepare_torch
 from perfd.integrations._counting import WorkOf
 from perfd.integrations._guards import Patches
@@ -94,17 +95,4 @@ def _time_waits(loader: Any) -> None:
 
 
 def _timed_iterator(iterate: Callable[..., Any], loader: Any) -> Any:
-    iterator = watching.waiting_for_data(iterate, loader)
-    if inspect.isfunction(getattr(type(iterator), "__next__", None)):  # it keeps its other methods
-        hooks.wrap(type(iterator), "__next__", watching.waiting_for_data)
-        return iterator
-    return _timed_batches(iterator)
-
-
-def _timed_batches(iterator: Iterator[Any]) -> Iterator[Any]:
-    while True:
-        try:
-            waiting = [watching.waiting_for_data(next, iterator)]
-        except StopIteration:
-            return
-        yield waiting.pop()  # so that the loop can free the batch
+    return timed(watching.waiting_for_data(iterate, loader), watching.begin_wait)

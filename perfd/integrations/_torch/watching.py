@@ -134,6 +134,12 @@ def waiting_for_data(function: Callable[..., Any], /, *args: Any, **kwargs: Any)
     return _in_a_pause("data", function, args, kwargs)
 
 
+def begin_wait() -> End:
+    """Begin a wait for data, and return the function that ends it."""
+    end = None if hooks.is_compiling() else untraced(_begin_pause, "data")
+    return lambda: untraced(end) if end else None
+
+
 def saving(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return _in_a_pause("checkpoint", function, args, kwargs)
 
