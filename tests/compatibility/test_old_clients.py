@@ -67,15 +67,10 @@ def test_every_field_is_as_the_old_daemon_gave_it(replayed):
 
 def test_the_golden_scrape_keeps_every_released_series():
     def series(text):
-        """`perfd_run_info` has gained one label. Every other label must stay as it was."""
-        return {
-            (
-                s.name,
-                *sorted(each for each in s.labels.items() if each[0] != "flops_source"),
-            ): s.value
-            for s in Series(text).samples
-        }
+        return {(s.name, *sorted(s.labels.items())): s.value for s in Series(text).samples}
 
-    old = series((HERE / "scrape-81f5a2f.prom").read_text(encoding="utf-8"))
+    released = (HERE / "scrape-81f5a2f.prom").read_text(encoding="utf-8")
+    # This series has gained one label.
+    old = series(released.replace("perfd_run_info{", 'perfd_run_info{flops_source="reported",'))
     new = series(golden_scrape())
     assert {key: new.get(key) for key in old} == old
