@@ -39,7 +39,12 @@ SIZES = {
     r"n_groups": 1,
 }
 _LATENT = {"qk_head_dim": 16, "head_dim": 8}
-_HYBRID = {"layers_block_type": ["linear_attention", "hybrid"] * 2, "use_mamba_kernels": False}
+_HYBRID = {
+    "layers_block_type": ["linear_attention", "hybrid"] * 2,
+    "use_mamba_kernels": False,
+    "attention_hidden_size": 128,
+    "attention_head_dim": 32,
+}
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
 # For types whose defaults are incomplete, or whose sizes depend on each other.
 CHANGES = {
@@ -63,8 +68,8 @@ CHANGES = {
     },
     "reformer": {"is_decoder": True, "axial_pos_embds": False, "attn_layers": ["local"] * 2},
     "xmod": {"default_language": "en_XX"},
-    "zamba": {**_HYBRID, "attention_hidden_size": 128, "attention_head_dim": 32},
-    "zamba2": _HYBRID,
+    "zamba": _HYBRID,
+    "zamba2": {**_HYBRID, "mamba_headdim": 16, "hybrid_layer_ids": [1, 3]},
 }
 _LAYER_KEYS = r"(num_|n_)(hidden_)?layers?"
 
@@ -97,8 +102,7 @@ def configs_for(kind, model_type):
         yield lambda: config(**copy.deepcopy(TEXT[model_type]))
     if model_type in CHANGES:
         values = shrunk(config().to_dict(), "") | CHANGES[model_type]
-        derived = ("mamba_headdim", "hybrid_layer_ids", "attention_h") * (model_type == "zamba2")
-        yield lambda: config(**{k: v for k, v in values.items() if not k.startswith(derived)})
+        yield lambda: config(**values)
     if kind != "ImageClassification":
         for keep in ("", r".*layers|.*layer", r".*head.*|.*dim|hidden_size|d_model|.*rank"):
             yield lambda keep=keep: config.from_dict(shrunk(config().to_dict(), keep))
