@@ -7,7 +7,7 @@ field metadata. Released clients must keep working, so a new field needs a defau
 from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from operator import add, attrgetter, sub
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from perfd._interrupts import suppress
 
@@ -23,6 +23,9 @@ MAX_INTEGER = 2**53
 MAX_RANKS = 10_000_000
 MAX_UUIDS = 64
 MAX_STAGES = 16
+MAX_NAMED_PHASES = 16
+MAX_PHASE_NAME = 64
+MAX_STEP_TIMES = 16
 MAX_SECONDS = 1e10
 MIN_PEAK_TFLOPS = 1e-9
 MAX_PEAK_TFLOPS = 1e6  # anything larger was typed in FLOP/s
@@ -36,9 +39,16 @@ Block = Literal["data", "compute"]
 Activity = Literal["step", "data", "eval", "checkpoint", "other", "stalled", "startup", "restart"]
 
 ACTIVITIES: tuple[Activity, ...] = get_args(Activity)
-# The defaults of the daemon's --stall-after and --start-limit. Its replies correct a client's.
+PASSES = ("forward", "backward")
+# The phases that have no name of the user's. `bubble` is a pipeline's part of `communication`.
+PHASES = ("data", *PASSES, "optimizer", "communication", "bubble", "gc", "compile", "rest")
+# Causes of `unused` that are no phases. A named phase is a cause too, so it must not take these.
+OTHER_CAUSES = ("kernels", "waiting")
+# The defaults of the daemon's --stall-after, --start-limit and --pause-limit. Its replies correct
+# a client's.
 STALL_AFTER_SECONDS = 30.0
 START_LIMIT_SECONDS = 1800.0
+PAUSE_LIMIT_SECONDS = 900.0
 # A process that goes on from a later step than this has evidently been resumed.
 LATEST_FRESH_STEP = 10
 
@@ -245,6 +255,43 @@ class Compute(_Strict):
     flops_seconds: float = _seconds("The part of `seconds` whose FLOPs are known.", 0)
 
 
+class StepTimes(NamedTuple):
+    """One step of one rank, or the steps between two reports. All ranks send the same steps."""
+
+    after_step: int
+    steps: int
+    communication_seconds: float
+    pass_seconds: float
+    data_seconds: float
+    gc_seconds: float
+    flops: float
+
+
+def _by_phase(description: str) -> Any:
+    limits = {"description": description, "max_length": len(PHASES) + MAX_NAMED_PHASES}
+    return field(default_factory=dict, metadata=limits)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Phases(_Strict):
+    """This rank's step time by phase, from the end of warm-up to the latest report."""
+
+    seconds: dict[str, float] = _by_phase("By phase. Their sum is the step time.")
+    during_data_seconds: dict[str, float] = _by_phase("The parts of those inside waits for data.")
+    outside_update_seconds: float = _seconds("In named phases that hold no training pass.", 0)
+    passes: Compute | None = described("Forward and backward time of the steps that had it.", None)
+    steps: tuple[StepTimes, ...] = described("The latest few.", (), max_length=MAX_STEP_TIMES)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class LongPhases(_Strict):
+    """Named phases and compilations. They are no stall until the daemon's --pause-limit."""
+
+    seconds: float = _seconds("Their time so far, each up to that limit.")
+    open_seconds: float | None = _seconds("For how long the open one has had no report.", None)
+    seconds_since: float = _seconds("Time since the latest one ended, or passed the limit.", 0)
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Memory(_Strict):
     """In bytes. The last three are the accelerator allocator's, over this process's devices."""
@@ -372,6 +419,9 @@ class Snapshot(_Strict):
     inside: Block | None = described("What the host is in the middle of, pauses apart.", None)
     inside_seconds: float = _seconds("For how long it has been.", 0)
     compute: Compute | None = described("Unset if the trainer does not mark it.", None)
+    phases: Phases | None = described("Unset if no phase is timed.", None)
+    phases_off: bool = described("Whether PERFD_PHASES=0 has turned their timing off.", False)
+    long_phases: LongPhases | None = described("Unset before the first one.", None)
     memory: Memory | None = described("As of about now.", None)
     stages: tuple[Stage, ...] = described("The latest few.", (), max_length=MAX_STAGES)
     restarts: int = described("Known restarts of the run so far.", 0, ge=0, le=MAX_INTEGER)

@@ -20,6 +20,7 @@ __all__ = [
     "init",
     "load_state_dict",
     "pause",
+    "phase",
     "progress",
     "report",
     "state_dict",
@@ -84,6 +85,15 @@ def pause(name: str = "other") -> _blocks.TimedBlock:
     All but "data" keep the run from reading as stalled.
     """
     return _blocks.pause(_begin_pause, name)
+
+
+def phase(name: str) -> _blocks.TimedBlock:
+    """Name a part of the step, such as "generation", in a `with` or as a decorator.
+
+    Its time counts as goodput, and is no stall until the daemon's --pause-limit. A run may have
+    16 names. Call it on the thread that calls `report`.
+    """
+    return _blocks.phase(lambda name: _default.get_session().begin_phase(name), name)
 
 
 def timed(loader: _blocks.Loader) -> _blocks.Loader:

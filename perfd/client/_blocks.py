@@ -1,4 +1,4 @@
-"""Provides what `pause()`, `compute()` and `timed()` return. Exceptions pass through them."""
+"""Provides what the timing calls, such as `pause()`, return. Exceptions pass through them."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -36,6 +36,13 @@ class TimedBlock(ContextDecorator):
 def pause(begin: Callable[[str], End], name: Any) -> TimedBlock:
     if callable(name):  # `@pause` without a name. The function must still run
         return TimedBlock(lambda: begin("other"))(name)  # type: ignore[no-any-return]
+    return TimedBlock(lambda: begin(name))
+
+
+def phase(begin: Callable[[object], End], name: Any) -> TimedBlock:
+    if callable(name):  # `@phase` without a name takes the function's
+        block = TimedBlock(lambda: begin(getattr(name, "__name__", None)))
+        return block(name)  # type: ignore[no-any-return]
     return TimedBlock(lambda: begin(name))
 
 

@@ -3,7 +3,7 @@
 import os
 from typing import Any, Literal
 
-from perfd.client._blocks import Loader, TimedBlock, pause
+from perfd.client._blocks import Loader, TimedBlock, pause, phase
 from perfd.client._options import resolve
 from perfd.client._session import Session
 from perfd.protocol import Scope
@@ -74,6 +74,10 @@ class Client:
     def pause(self, name: str = "other") -> TimedBlock:
         """Mark time without steps. See `perfd.client.pause`."""
         return pause(self._session.begin_pause, name)
+
+    def phase(self, name: str) -> TimedBlock:
+        """Name a part of the step. See `perfd.client.phase`."""
+        return phase(self._session.begin_phase, name)
 
     def timed(self, loader: Loader) -> Loader:
         """Count the waits for a loader's items as "data". See `perfd.client.timed`."""

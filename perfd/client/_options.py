@@ -33,6 +33,7 @@ class Options:
     interval: float = 2.0
     disabled: bool = False
     strict: bool = False
+    phases: bool = True
     # These have neither.
     simulated: bool = False  # only `perfd simulate` sets it
     unreadable: tuple[str, ...] = ()  # variables with a wrong value, on which a figure depends
@@ -130,6 +131,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "tag": _text,
     "interval": _number(0.01, 3600, unit=" of seconds"),
     "disabled": protocol.parse_switch,
+    "phases": protocol.parse_switch,
 }
 _OTHER_VARIABLES = {"peak_tflops": ["DEVICE_TFLOPS"]}
 VARIABLES = tuple(f"PERFD_{name.upper()}" for name in _PARSERS)

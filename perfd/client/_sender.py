@@ -13,7 +13,7 @@ from perfd.client._log import WarnOnce, warn
 from perfd.client._options import Options
 from perfd.client._recording.recorder import Recorder
 from perfd.client._transport import Connection, DaemonError, RefusedError
-from perfd.protocol import MAX_SECONDS, SNAPSHOTS_PATH, Snapshot, Status
+from perfd.protocol import MAX_SECONDS, PAUSE_LIMIT_SECONDS, SNAPSHOTS_PATH, Snapshot, Status
 
 _TIMEOUT_SECONDS = 5.0
 _HAND_OVER_SECONDS = 0.02  # the longest time that a pause gives the sender. It takes about 1 ms
@@ -149,6 +149,7 @@ class Sender:
                 raise DaemonError("the reply is not a perfd daemon's")
             self.reply = (time.monotonic(), figures)
             limits = [reply.get(key, 0) for key in ("stall_after_seconds", "start_limit_seconds")]
+            limits.append(reply.get("pause_limit_seconds", PAUSE_LIMIT_SECONDS))
             if all(type(limit) in (int, float) and 0 < limit < MAX_SECONDS for limit in limits):
                 self.recorder.follow_limits(*limits)
             self._log_findings(snapshot, figures)
@@ -185,4 +186,6 @@ def _topic(finding: dict[str, Any]) -> str:
         return f"{kind} {finding.get('rank')}"
     if kind == "implausible_mfu":  # the note on the first steps must not hide the later advice
         return f"{kind} {finding['message'].partition(' ')[0]}"
+    if kind == "bottleneck":
+        return f"{kind} {finding.get('cause')}"
     return str(kind)

@@ -23,11 +23,12 @@ from perfd.client._recording.counts import in_order
 from perfd.client._recording.device_copies import DeviceCounts
 from perfd.client._recording.device_watch import ReadAllocator
 from perfd.client._recording.open_blocks import BlockHandle, BlockKind, activity_of
+from perfd.client._recording.phase_clock import Phase, PhaseClock
 from perfd.client._recording.recorder import Recorder
 from perfd.client._sender import Sender
 from perfd.protocol import COUNT_VARIABLES, FlopsSource, Status
 
-__all__ = ["DeviceCounts", "End", "Session", "timed"]
+__all__ = ["DeviceCounts", "End", "Phase", "PhaseClock", "Session", "timed"]
 
 _NO_STATE = "Training goes on, but the totals leave out the work before it, and there is no goodput"
 # What a forked child inherited. Freeing its CUDA events there would abort the child.
@@ -41,6 +42,7 @@ class Session:
     """
 
     has_own_client = False  # whether the script has made a `Client`
+    reporting: "Session | None" = None  # the first of those that report. It gets the phases
     _lock: threading.RLock
     _ordinal: int | None
 
@@ -128,8 +130,22 @@ class Session:
     def begin_compute(self) -> End:
         return self._begin("compute")
 
+    def begin_phase(self, name: object) -> End:
+        if isinstance(name, str) and name == "data":
+            return self.begin_pause(name)
+        thread = self.recorder.device_clock.thread
+        if self._is_muted or self.has_ended:
+            return lambda: None
+        if thread not in (None, threading.get_ident()):
+            self.log.warn("phase thread", "phase() is timed only on the thread that calls report()")
+            return lambda: None
+        return self.recorder.named_phases.begin(name)
+
     def pause(self, name: str) -> TimedBlock:
         return TimedBlock(lambda: self.begin_pause(name))
+
+    def phase(self, name: str) -> TimedBlock:
+        return TimedBlock(lambda: self.begin_phase(name))
 
     def timed(self, loader: Loader) -> Loader:
         return timed(loader, lambda: self.begin_pause("data"))  # deepcopy leaves a lambda alone
@@ -196,6 +212,7 @@ class Session:
             status = self._final_status or status
             self.has_ended, self.is_recording = True, False
             self._final_status = None if may_change else status
+        self._stop_phases()
         if self._sender is None:
             return
         try:
@@ -223,12 +240,18 @@ class Session:
     def reset_after_fork(self) -> None:
         """Keep the options in a forked child, and none of the parent's work, locks or thread."""
         _inherited.append((self.recorder, self._sender))
+        self._stop_phases()
         if self._sender is not None:
             self._sender.close_in_a_child()
         self.options = self.options.with_warmup()
         self._group_is_parents = has_process_group()
         self.give_way = self.counted_run = None
         self._start_afresh(self._measurement)
+
+    def _stop_phases(self) -> None:
+        self.recorder.phases.close()
+        if Session.reporting is self:
+            Session.reporting = None
 
     def _start_afresh(self, measurement: Measurement | None) -> None:
         self.recorder = Recorder(
@@ -260,7 +283,7 @@ class Session:
                     "ended", "report() is ignored once a run has ended; init() starts another"
                 )
             elif not self._is_muted and self._settle_identity():
-                self.is_recording = True
+                self.is_recording, Session.reporting = True, Session.reporting or self
                 if self.recorder.is_automatic:
                     self.counted_run = self.recorder.identity.run
                 elif not self.owned_by_callback:

@@ -19,6 +19,7 @@ _FOR_PLAIN_LOOPS = {
     "torch": ("watching", "watch_torch"),
     "torch._dynamo": ("hooks", "prepare"),
     "torch.distributed.checkpoint": ("watching", "watch_saves"),
+    "torch.distributed.pipelining.schedules": ("brackets", "watch_pipelines"),
     "safetensors.torch": ("watching", "watch_saves"),
     "accelerate.accelerator": ("libraries", "watch_accelerate"),
     "deepspeed.runtime.engine": ("libraries", "watch_deepspeed"),

@@ -108,6 +108,15 @@ class Tracker:
 
         return around
 
+    def in_phase(self, name: str) -> Callable[..., Any]:
+        """Return a function for `Patches.wrap` that times a method as a named phase."""
+
+        def around(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with self.session.phase(name):
+                return method(*args, **kwargs)
+
+        return around
+
     def figures(self) -> dict[str, Any]:
         """Return the run's figures from the daemon, or {} if it has not answered lately."""
         figures = self.session.stats()

@@ -18,6 +18,7 @@ from perfd.integrations import _states
 from perfd.integrations._batch_counts import BatchCounter
 from perfd.integrations._counting import WorkOf
 from perfd.integrations._guards import guarded
+from perfd.integrations._torch import brackets, phases
 from perfd.integrations._torch.formula import Setting
 from perfd.integrations._torch.inputs import as_batch
 from perfd.integrations._torch.models import hardware_of
@@ -27,7 +28,8 @@ from perfd.integrations._tracking import Request, Tracker
 __all__ = ["PerfdCallback"]
 
 _AUTOCASTS = {"bf16-mixed": "bf16", "16-mixed": "fp16", "transformer-engine": "fp8"}
-_FETCH = "train_dataloader_next"  # the end of the profiler's name for it
+# The ends of the profiler's names for these two:
+_FETCH, _STEP = "train_dataloader_next", ".training_step"
 _KEY = "perfd"
 
 
@@ -90,11 +92,12 @@ class PerfdCallback(*_callback_classes()):  # type: ignore[misc]
             tracker.end(is_finished=False)
             return
         self._tracker, self._step = tracker, trainer.global_step
+        brackets.start()
         if self._request.work:
             self._batches = BatchCounter(tracker, self._request.work)
         else:
             self._probe = Probe(pl_module, Setting(tracker.session.options.attention), None)
-            self._probe.report_to(tracker, times_calls=False)
+            self._probe.report_to(tracker)
             self._probe.start()
             self._probe.is_listening = False
         tracker.patches.wrap(trainer.profiler, "start", self._start_action)
@@ -112,16 +115,9 @@ class PerfdCallback(*_callback_classes()):  # type: ignore[misc]
         if self._probe:
             self._probe.is_listening = True
             self._batch = dict(batch) if type(batch) is dict else batch  # the module may pop keys
-        if self._tracker:
-            self._begin("compute", self._tracker.session.begin_compute)
-
-    @guarded
-    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
-        self._end("compute")
 
     @guarded
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
-        self._end("compute")
         if self._probe:
             batch, self._batch, self._probe.is_listening = self._batch, None, False
             self._probe.close([as_batch(batch, {})], prefers_batches=True)
@@ -184,10 +180,14 @@ class PerfdCallback(*_callback_classes()):  # type: ignore[misc]
         start(action_name)
         if action_name.endswith(_FETCH) and self._tracker:
             self._begin("data", partial(self._tracker.session.begin_pause, "data"))
+        elif action_name.endswith(_STEP):  # it runs inside the optimizer's step, as its closure
+            self._begin("forward", partial(phases.begin, "forward"))
 
     def _stop_action(self, stop: Callable[[str], None], action_name: str) -> None:
         if action_name.endswith(_FETCH):
             self._end("data")
+        elif action_name.endswith(_STEP):
+            self._end("forward")
         stop(action_name)
 
 

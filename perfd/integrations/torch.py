@@ -15,7 +15,7 @@ from perfd.client._session import timed
 from perfd.integrations._auto import prepare_torch
 from perfd.integrations._counting import WorkOf
 from perfd.integrations._guards import Patches
-from perfd.integrations._torch import hooks, watching
+from perfd.integrations._torch import brackets, hooks, watching
 from perfd.integrations._torch.libraries import learn_from
 from perfd.integrations._torch.loop import Loop, key_of
 from perfd.integrations._tracking import Request
@@ -70,7 +70,7 @@ def attach(
 
 def _stepping(loop: Loop, optimizer: Any) -> Callable[..., Any]:
     def around(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        result = step(*args, **kwargs)
+        result = brackets.optimizing(step, *args, **kwargs)
         if loop.probe.has_backward:  # or an optimizer of torch's inside it has ended the step
             hooks.untraced(loop.on_optimizer_step, optimizer)
         return result

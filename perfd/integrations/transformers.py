@@ -17,6 +17,7 @@ from perfd.integrations._torch.models import hardware_of, pad_id_of
 from perfd.integrations._torch.probe import Probe
 from perfd.integrations._tracking import StepWork, Tracker
 from perfd.integrations._trainer_events import TrainerEvents, watch_for_exceptions
+from perfd.integrations._trl import name_phases
 
 __all__ = ["PerfdCallback", "attach"]
 
@@ -58,6 +59,7 @@ class PerfdCallback(TrainerEvents, TrainerCallback):  # type: ignore[misc]
         self._probe.is_listening = False
         fetch = partial(self._fetch, tracker, cutting > 1)
         tracker.patches.wrap(trainer, "get_batch_samples", fetch)
+        name_phases(trainer, tracker)
         return tracker
 
     def _stop(self, *, is_finished: bool) -> None:

@@ -116,6 +116,7 @@ class Receiver:
                 figures=view,
                 stall_after_seconds=self._settings.stall_after,
                 start_limit_seconds=self._settings.start_limit,
+                pause_limit_seconds=self._settings.pause_limit,
             )
             self._last_receipt = (view, result, as_json(receipt))
         return self._last_receipt[2]

@@ -25,6 +25,7 @@ class Receipt:
     figures: Figures | None = described("The run, unless it has been forgotten.")
     stall_after_seconds: float = described("The daemon's --stall-after, for `spent.stalled`.")
     start_limit_seconds: float = described("Its --start-limit: the stall limit before any rate.")
+    pause_limit_seconds: float = described("Its --pause-limit: the stall limit in a named phase.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -39,7 +39,9 @@ class Rank:
             unix_clock=lambda: sim.now + sim.unix_offset,
             resident_bytes=lambda: self.resident_bytes,
         )
-        self.recorder.follow_limits(sim.limits.stall_after, sim.limits.start_limit)
+        self.recorder.follow_limits(
+            sim.limits.stall_after, sim.limits.start_limit, sim.limits.pause_limit
+        )
         self.step = 0
         self.due_at = sim.now
         self.reachable = True

@@ -12,6 +12,7 @@ from perfd.client._recording.counts import IN_FLIGHT, STEP
 from perfd.client._recording.device_clock import LONGEST_QUEUE_SECONDS, Moment
 from perfd.client._recording.device_copies import MAX_WAITING
 from perfd.client._recording.open_blocks import OpenBlock, OpenBlocks
+from perfd.client._recording.phase_clock import Marks
 from perfd.client._recording.resume import ProcessTotals
 from perfd.client._recording.stages import StageProgress, with_progress
 from perfd.client._recording.timeline import Call, Timeline
@@ -46,30 +47,33 @@ class Aggregate:
         other.timeline, other._waiting = self.timeline.copy(), self._waiting.copy()
         return other
 
-    def on_report(self, moment: Moment, counts: list[Any]) -> None:
+    def on_report(self, moment: Moment, counts: list[Any], marks: Marks | None) -> None:
         self.reported_at = max(moment.host_at, self.reported_at or moment.host_at)
         step = counts[STEP]
         self._latest_step = None if step is None or step is IN_FLIGHT else int(step)
         if self.blocks.blocks:
             self.blocks = self.blocks.without_abandoned(moment.host_at)
-        self._add(Call(moment, self.blocks.inside, counts))
+        self._add(Call(moment, self.blocks.inside, counts, marks=marks))
 
-    def on_begin(self, moment: Moment, block: OpenBlock) -> None:
+    def on_begin(self, moment: Moment, block: OpenBlock, marks: Marks | None) -> None:
         self.blocks = self.blocks.without_abandoned(moment.host_at).begin(block, moment.host_at)
-        self._add(Call(moment, self.blocks.inside))
+        self._add(Call(moment, self.blocks.inside, marks=marks))
 
-    def on_end(self, moment: Moment, block: OpenBlock) -> None:
+    def on_end(self, moment: Moment, block: OpenBlock, marks: Marks | None) -> None:
         self.blocks = self.blocks.end(block, moment.host_at).without_abandoned(moment.host_at)
-        self._add(Call(moment, self.blocks.inside))
+        self._add(Call(moment, self.blocks.inside, marks=marks))
+
+    def on_marks(self, moment: Moment, marks: Marks | None) -> None:
+        self._add(Call(moment, self.blocks.inside, marks=marks))
 
     def on_progress(self, at: float, stage: str, done: float, total: float | None) -> None:
         earlier = self.stages.get(stage)
         at = max(at, earlier.updated_at) if earlier else at
         self.stages = with_progress(self.stages, stage, done, total, at)
 
-    def on_state_load(self, moment: Moment) -> None:
+    def on_state_load(self, moment: Moment, marks: Marks | None) -> None:
         if self.reported_at is not None:
-            self._add(Call(moment, self.blocks.inside, loads_a_state=True))
+            self._add(Call(moment, self.blocks.inside, loads_a_state=True, marks=marks))
 
     def on_limits(self, stall_after_seconds: float, start_limit_seconds: float) -> None:
         timer = self.timeline.timer
@@ -98,13 +102,19 @@ class Aggregate:
         return timeline.work
 
     def totals(
-        self, work: RunningTotals, now: float, dropped_counts: int, *, is_final: bool = False
+        self,
+        work: RunningTotals,
+        now: float,
+        long_seconds: float,
+        dropped_counts: int,
+        *,
+        is_final: bool = False,
     ) -> ProcessTotals:
         """Return the process's totals, given `counted_work()`. `is_final`: no report follows."""
         total = work.latest
         is_whole = all(call.has_its_counts for call in self._waiting)
         return ProcessTotals(
-            spent=self._spent(now, work.usual_gap, is_final),
+            spent=self._spent(now, work.usual_gap, long_seconds, is_final),
             has_reported=self.reported_at is not None,
             start_step=work.start_step,
             step=work.step if self._latest_step is None else self._latest_step,
@@ -118,7 +128,9 @@ class Aggregate:
         self._waiting.append(call)
         self.add_what_has_arrived()
 
-    def _spent(self, now: float, usual_gap: float, is_final: bool) -> TimeSpent:
+    def _spent(
+        self, now: float, usual_gap: float, long_seconds: float, is_final: bool
+    ) -> TimeSpent:
         work = self.timed_work(is_final=is_final)
         if work.warmup_end is None:
             # The latest report may have ended warm-up, before the device has reached it.
@@ -126,8 +138,8 @@ class Aggregate:
             until = self.reported_at if is_open and self.reported_at is not None else now
             return TimeSpent(startup=until - self._process_started_at, undecided=now - until)
         ended_at, in_warmup = work.warmup_end
-        spent = self._timer_at(now).spent(now, usual_gap, is_final=is_final).since(in_warmup)
-        return spent.plus("startup", ended_at - self._process_started_at)
+        spent = self._timer_at(now).spent(now, usual_gap, long_seconds, is_final=is_final)
+        return spent.since(in_warmup).plus("startup", ended_at - self._process_started_at)
 
     def _timer_at(self, now: float) -> ActivityTimer:
         """Return the timer, with the host's times for the pauses that the device has not reached.
@@ -143,5 +155,6 @@ class Aggregate:
                 timer.activity = None
             timer.switch(call.activity, at)
             if call.loads_a_state:
-                timer.end_interval(at, self.timeline.work.usual_gap)
+                long_seconds = call.marks.long_seconds if call.marks else 0
+                timer.end_interval(at, self.timeline.work.usual_gap, long_seconds)
         return timer

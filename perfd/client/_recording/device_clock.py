@@ -15,25 +15,28 @@ from perfd.client._log import WarnOnce
 from perfd.client._recording.device_copies import MAX_WAITING, is_capturing
 
 LONGEST_QUEUE_SECONDS = 5.0  # that a device is assumed to have in front of it
+_MOST_WITH_PHASES = MAX_WAITING // 2  # events. The rest of the room is for reports and pauses
 
 
 class Moment:
     """The time of one call. Any thread may read it."""
 
-    __slots__ = ("at", "host_at", "is_exact")
+    __slots__ = ("at", "host_at", "is_exact", "is_on_a_device")
 
     def __init__(self, host_at: float, at: float | None, is_exact: bool = True) -> None:
         self.host_at = host_at
         self.at = at  # when the device got here. None until that is known
         self.is_exact = is_exact  # False if the host's time stands in for the device's
+        self.is_on_a_device = at is None
 
 
 class DeviceClock:
-    """Gives each call its Moment. Only the thread that reports touches the device."""
+    """Gives each call its Moment. Only a thread that runs the step touches the device."""
 
     def __init__(self, clock: Callable[[], float], log: WarnOnce) -> None:
         self.device: Device | None = None  # known from the first report on
         self.thread: int | None = None
+        self.stream: Any = None  # that of the latest report, where the step's work is queued
         self._clock = clock
         self._log = log
         self._has_failed = False
@@ -45,7 +48,7 @@ class DeviceClock:
     def is_on_its_thread(self) -> bool:
         return self.thread == threading.get_ident()
 
-    def mark(self, now: float) -> Moment:
+    def mark(self, now: float, *, is_a_report: bool = False) -> Moment:
         """Return the moment of a call that the host makes `now`."""
         device = self.device
         if device is None or (backend := device.backend) is None:
@@ -54,15 +57,42 @@ class DeviceClock:
         if self.is_on_its_thread and not self._has_failed:
             try:
                 if not is_capturing(backend):
-                    moment = Moment(now, None)
-                    event = backend.Event(enable_timing=True)
-                    event.record(backend.current_stream(device.indices[0]))
-                    self._waiting.append((moment, event))
+                    stream = backend.current_stream(device.indices[0])
+                    if is_a_report:
+                        self.stream = stream
+                    moment = self._record(now, backend, stream)
                     self._read_events()
                     return moment
             except Exception as error:
                 self._fail(error)
         return Moment(now, now, is_exact=False)
+
+    def mark_phase(self, now: float) -> Moment:
+        """Return the moment of a change of phase. The thread of a backward pass may call this."""
+        try:
+            backend = self.device and self.device.backend
+            if not (self._has_failed or self.stream is None or is_capturing(backend)):
+                if len(self._waiting) >= _MOST_WITH_PHASES:
+                    self._read_events()
+                if len(self._waiting) < _MOST_WITH_PHASES:
+                    return self._record(now, backend, self.stream)
+        except Exception as error:
+            self._fail(error)
+        return Moment(now, now, is_exact=False)
+
+    def is_its_stream(self, stream: Any) -> bool:
+        """Return whether this stream, or with None the current one, is the step's own."""
+        if self.stream is None or self.device is None:
+            return stream is None
+        if stream is None:
+            stream = self.device.backend.current_stream(self.device.indices[0])
+        return bool(stream == self.stream)
+
+    def _record(self, now: float, backend: Any, stream: Any) -> Moment:
+        moment, event = Moment(now, None), backend.Event(enable_timing=True)
+        event.record(stream)
+        self._waiting.append((moment, event))
+        return moment
 
     def collect(self) -> bool:
         """Read the events that the device has passed. Return whether it has passed all."""
@@ -76,7 +106,7 @@ class DeviceClock:
     def close(self) -> None:
         """Free the events, so that the sender's thread never does. Their times stay unknown."""
         with self._lock:
-            self.thread = self._previous = None
+            self.thread = self.stream = self._previous = None
             self._waiting.clear()
 
     def _read_events(self) -> None:

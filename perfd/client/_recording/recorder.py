@@ -15,14 +15,16 @@ from perfd.client._log import WarnOnce
 from perfd.client._options import Options, clean_text
 from perfd.client._recording.aggregate import Aggregate
 from perfd.client._recording.checkpoint import SavedState
-from perfd.client._recording.counts import FLOPS, TOKENS, CountReader, to_number
+from perfd.client._recording.counts import FLOPS, STEP, TOKENS, CountReader, to_number
 from perfd.client._recording.device_clock import DeviceClock, Moment
 from perfd.client._recording.device_watch import DeviceWatch, ReadAllocator
 from perfd.client._recording.events import EventQueue
+from perfd.client._recording.named_phases import NamedPhases
 from perfd.client._recording.open_blocks import OpenBlock, activity_of
+from perfd.client._recording.phase_clock import Marks, PhaseClock
 from perfd.client._recording.resume import ProcessTotals, ResumeTracker
 from perfd.client._recording.stages import for_snapshot
-from perfd.protocol import Block, FlopsSource, Memory, Snapshot, Status
+from perfd.protocol import PASSES, PAUSE_LIMIT_SECONDS, Block, FlopsSource, Memory, Snapshot, Status
 
 
 class Recorder:
@@ -63,7 +65,9 @@ class Recorder:
         self._sequence = itertools.count()
         self._started_at = now = clock()
         self._counts = CountReader(log)
-        self._device_clock = DeviceClock(clock, log)
+        self.device_clock = DeviceClock(clock, log)
+        self.phases = PhaseClock(clock, self.device_clock, self._add_marks, is_on=options.phases)
+        self.named_phases = NamedPhases(self.phases, log)
         self._events = EventQueue(Aggregate(options, now - process_age_seconds, now))
 
     @property
@@ -72,19 +76,23 @@ class Recorder:
 
     def report(self, values: Sequence[Any]) -> None:
         """Record one report. `values` are the caller's own, in the order of counts.NAMES."""
-        now, device_clock = self._clock(), self._device_clock
+        now, device_clock = self._clock(), self.device_clock
         if now >= self.watch.due_at or device_clock.device is None:
             self._note_convention(values)
             device_clock.device = self.watch.update(now)
         device_clock.thread = threading.get_ident()
         counts = self._counts.read(values)
-        self._events.append((Aggregate.on_report, device_clock.mark(now), counts))
+        moment, marks = device_clock.mark(now, is_a_report=True), self.phases.take(now)
+        self._events.append((Aggregate.on_report, moment, counts, marks))
+        self.phases.on_report(now, counts[STEP])
 
     def begin(self, block: OpenBlock) -> None:
-        self._events.append((Aggregate.on_begin, self._mark(), block))
+        moment, marks = self._mark()
+        self._events.append((Aggregate.on_begin, moment, block, marks))
 
     def end(self, block: OpenBlock) -> None:
-        self._events.append((Aggregate.on_end, self._mark(), block))
+        moment, marks = self._mark()
+        self._events.append((Aggregate.on_end, moment, block, marks))
 
     def begin_pause(self, name: object = "other") -> None:
         self.begin((activity_of(name), None))
@@ -109,8 +117,14 @@ class Recorder:
             return
         self._events.append((Aggregate.on_progress, self._clock(), clean_text(stage), *counts))
 
-    def follow_limits(self, stall_after_seconds: float, start_limit_seconds: float) -> None:
+    def follow_limits(
+        self,
+        stall_after_seconds: float,
+        start_limit_seconds: float,
+        pause_limit_seconds: float = PAUSE_LIMIT_SECONDS,
+    ) -> None:
         """Use the daemon's limits, so that both ends call the same gaps stalls."""
+        self.phases.pause_limit = pause_limit_seconds
         self._events.append((Aggregate.on_limits, stall_after_seconds, start_limit_seconds))
 
     def collect(self, *, give_up: bool = False) -> bool:
@@ -118,19 +132,19 @@ class Recorder:
 
         With `give_up`, the run is over. Steps that the device has not reached stay out of rates.
         """
-        has_times = self._device_clock.collect()
+        has_times = self.device_clock.collect()
         has_counts = self._counts.collect(give_up=give_up)
         if give_up:
-            self._device_clock.close()
+            self.device_clock.close()
         return has_counts and has_times
 
     def save(self, identity: Identity) -> SavedState:
-        if self._device_clock.is_on_its_thread:
+        if self.device_clock.is_on_its_thread:
             self.collect()
         return self.resume.save(self._totals(), identity)
 
     def load(self, state: SavedState) -> None:
-        self._events.append((Aggregate.on_state_load, self._mark()))
+        self._events.append((Aggregate.on_state_load, *self._mark()))
         self.resume.load(state, self._totals())
 
     def inherit(self, earlier: "Recorder") -> None:
@@ -154,7 +168,9 @@ class Recorder:
         device, measured, identity = self.watch.device, self.watch.measurement, self.identity
         now, options, is_final = self._clock(), self._options, status != "running"
         counted, work = folded.counted_work(), folded.timed_work(is_final=is_final)
-        totals = folded.totals(counted, now, self.dropped_counts, is_final=is_final)
+        long_phases = self.phases.long_time(now)
+        long_seconds = long_phases.seconds if long_phases else 0
+        totals = folded.totals(counted, now, long_seconds, self.dropped_counts, is_final=is_final)
         given_peak = None if isinstance(options.peak_tflops, str) else options.peak_tflops
         self._warn_of(folded)
 
@@ -207,6 +223,9 @@ class Recorder:
             inside=inside,
             inside_seconds=since(inside_since) or 0,
             compute=folded.timeline.compute.total,
+            phases=folded.timeline.phases_in(work) if options.phases else None,
+            phases_off=not options.phases,
+            long_phases=long_phases,
             memory=Memory(resident=self._resident_bytes(), **self.watch.allocator_bytes),
             stages=for_snapshot(folded.stages, now),
             restarts=self.resume.restarts(identity),
@@ -214,15 +233,23 @@ class Recorder:
             resumed=resumed and self.resume.join(resumed, totals, identity),
         )
 
-    def _mark(self) -> Moment:
-        """Return this call's moment. Later calls wait behind counts in flight, so read those."""
-        if self._device_clock.is_on_its_thread:
-            self._counts.collect()
-        return self._device_clock.mark(self._clock())
+    def _mark(self) -> tuple[Moment, Marks | None]:
+        """Return this call's moment, and the changes of phase that came before it."""
+        if not self.device_clock.is_on_its_thread:
+            return self.device_clock.mark(self._clock()), None
+        self._counts.collect()  # later calls wait behind counts in flight
+        now = self._clock()
+        return self.device_clock.mark(now), self.phases.take(now)
+
+    def _add_marks(self, moment: Moment) -> None:
+        self._events.append((Aggregate.on_marks, moment, self.phases.take(moment.host_at)))
+        self._events.fold()  # one such event is as large as a queue of others
 
     def _totals(self) -> ProcessTotals:
-        folded = self._events.fold()
-        return folded.totals(folded.counted_work(), self._clock(), self.dropped_counts)
+        folded, now = self._events.fold(), self._clock()
+        long_phases = self.phases.long_time(now)
+        long_seconds = long_phases.seconds if long_phases else 0
+        return folded.totals(folded.counted_work(), now, long_seconds, self.dropped_counts)
 
     def _note_convention(self, values: Sequence[Any]) -> None:
         """Take the attention convention that the integers of perfd.flops carry in their class."""
@@ -258,4 +285,6 @@ class Recorder:
             return "data", since
         # On an accelerator, the host's position says nothing about the device's.
         is_on_the_host = folded.reported_at is not None and self.watch.device.backend is None
+        if inside is None and self.phases.open.name in PASSES:
+            inside, since = "compute", self.phases.since
         return ("compute", since) if inside == "compute" and is_on_the_host else (None, None)

@@ -27,6 +27,7 @@ class RunningTotals:
         self.step: int | None = None
         self.start_step: int | None = None  # the first step, less the rise to the second
         self.flops_incomplete = False
+        self.step_seconds = 0.0  # outside pauses, stalls and waits for data, with warm-up
         # When warm-up ended, and the time by activity up to then.
         self.warmup_end = None if warmup_steps else (now, TimeSpent())
         self.late_warmup: TimedWork | None = None  # stays in `timed`, which must never fall
@@ -50,6 +51,7 @@ class RunningTotals:
         `spent` is the time by activity up to that report.
         """
         step, *work = counts
+        self.step_seconds = spent.step
         gap, self._reported_at = now - self._reported_at, now
         is_new_step = step is not None and int(step) != self.step
         rise, step_seconds = self._begin_step(int(step or 0), now) if is_new_step else (0, 0.0)
@@ -74,6 +76,10 @@ class RunningTotals:
         other = copy.copy(self)
         other._decide()
         return other
+
+    @property
+    def first_step_ended_at(self) -> float:
+        return self._after_first[0]
 
     @property
     def total(self) -> Work:

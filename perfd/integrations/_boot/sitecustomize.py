@@ -28,6 +28,7 @@ _WATCHED = (
     "datasets.arrow_dataset",
     "torch._dynamo",
     "torch.distributed.checkpoint",
+    "torch.distributed.pipelining.schedules",
     "safetensors.torch",
     "accelerate.accelerator",
     "deepspeed.runtime.engine",

@@ -1,5 +1,7 @@
 """Wraps the places in torch at which training shows, and tells one listener about them.
 
+It also times the forward and the backward pass, which needs no listener.
+
 Modules get no hooks, which torch.compile, TorchScript and pickle would see. `Module.__call__` is
 wrapped instead. No wrapper is ever removed, because torch.compile would then compile again.
 """
@@ -13,7 +15,9 @@ from typing import Any, Protocol
 import torch
 
 from perfd.client._default import current_log
+from perfd.integrations._torch import phases
 from perfd.integrations._torch.graphs import Graph
+from perfd.integrations._torch.measuring import has_compiled_autograd
 from perfd.integrations._torch.operators import active_counter, uncounted
 
 Around = Callable[..., Any]  # takes the function, and its arguments
@@ -87,18 +91,24 @@ def _call_module(call: Any, module: Any, args: Any, kwargs: Any) -> Any:
     listener = state.listener
     if state.looks_for_autocast and torch._C._is_any_autocast_enabled():
         untraced(_note_autocast)
-    if listener is None or state.is_inside:
+    if state.is_inside:
         return call(*args, **kwargs)
-    end, output = None, _RAISED
+    end, entered, output = None, None, _RAISED
     try:
-        end = untraced(listener.begin_call, module, args, kwargs)
-        if end is not None:
+        if listener is not None:
+            end = untraced(listener.begin_call, module, args, kwargs)
+        if name := "forward" if torch.is_grad_enabled() else phases.state.without_gradients:
+            entered = untraced(phases.enter, name)
+        if end is not None or (entered is not None and listener is None):
             state.is_inside = True
         output = call(*args, **kwargs)
         return output
     finally:
-        if end is not None:
+        if end is not None or (entered is not None and listener is None):
             state.is_inside = False
+        if entered is not None:
+            untraced(phases.leave, entered)
+        if end is not None:
             untraced(end, None if output is _RAISED else output, output is not _RAISED)
 
 
@@ -180,20 +190,53 @@ def _run_backward(run: Any, *args: Any, **kwargs: Any) -> Any:
     if state.listener is None and state.on_first_backward:
         untraced(state.on_first_backward)
     listener, was_inside = state.listener, state.is_inside
-    if listener is None:
-        return run(*args, **kwargs)
-    end, has_returned = None, False
+    end, leave, has_returned = None, None, False
     try:
-        begin = listener.begin_inner_backward if was_inside else listener.begin_backward
-        if (end := untraced(begin, *args, **kwargs)) is not None:
-            state.is_inside = True
+        if listener is not None:
+            begin = listener.begin_inner_backward if was_inside else listener.begin_backward
+            if (end := untraced(begin, *args, **kwargs)) is not None:
+                state.is_inside = True
+        leave = untraced(_time_backward, args[0] if args else None)
         result = run(*args, **kwargs)
         has_returned = True
         return result
     finally:
         if end is not None:
             state.is_inside = was_inside
+        if leave is not None:
+            untraced(leave)
+        if end is not None:
             untraced(end, has_returned)
+
+
+def _time_backward(tensors: Any) -> Callable[[], None] | None:
+    """Begin the phase of a backward pass, and return the function that ends it.
+
+    DDP waits for its all-reduces in a callback, which autograd runs after the last node. The first
+    node queues a callback ahead of that one. From there to the end, the pass only waits.
+    """
+    entered = [phases.enter("backward")]  # None inside another one, as in reentrant checkpointing
+    first = tensors[0] if isinstance(tensors, tuple | list) and tensors else tensors
+    node, hook = getattr(first, "grad_fn", None), None
+
+    def begin_waiting() -> None:
+        entered.append(untraced(phases.enter, "communication"))
+
+    def queue(_: Any) -> None:
+        untraced(torch.autograd.Variable._execution_engine.queue_callback, begin_waiting)
+
+    def leave() -> None:
+        if hook is not None:
+            hook.remove()
+        if outermost := next(filter(None, entered), None):
+            phases.leave(outermost)
+
+    is_watched = phases.state.has_ddp and not has_compiled_autograd()
+    if is_watched and node is not None and phases.is_compute_stream():
+        with current_log().guard("timing DDP's wait"):
+            skip_frames(begin_waiting, queue)
+            hook = node.register_prehook(queue)
+    return leave
 
 
 def _compile(call_compiler: Any, output: Any, module: Any, inputs: Any) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from perfd.integrations._torch import hooks, watching
+from perfd.integrations._torch import brackets, hooks, watching
 from perfd.integrations._torch.hooks import untraced
 from perfd.integrations._torch.loop import Loop
 from perfd.integrations._tracking import read_state
@@ -81,7 +81,7 @@ def _learn_from_deepspeed(engine: Any) -> None:
 
 def _step_engine(step: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
     before = getattr(engine, "global_steps", None)
-    result = step(engine, *args, **kwargs)
+    result = brackets.optimizing(step, engine, *args, **kwargs)
     untraced(_end_step, engine, before)
     return result
 

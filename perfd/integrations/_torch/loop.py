@@ -162,7 +162,7 @@ class Loop(Events):
         # The session starts after the first step, so that step cannot be timed.
         tracker = Tracker(request, found, _ADVICE, warmup_steps=max(options.warmup_steps, 1))
         _default.make_automatic(tracker.session, request.options)
-        probe.report_to(tracker, times_calls=parallel.world_size() > 1)  # to compare the ranks
+        probe.report_to(tracker)
         self.tracker, self._has_spoken = tracker, True
         if self._timer:
             self._timer.cancel()

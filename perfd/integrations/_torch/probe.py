@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 
-from perfd.client._session import End, Session
 from perfd.integrations._counting import WorkOf, given_work
-from perfd.integrations._torch import hooks
+from perfd.integrations._torch import brackets, hooks
 from perfd.integrations._torch.formula import Setting
 from perfd.integrations._torch.graphs import Graph
 from perfd.integrations._torch.inputs import InputReader, add_shapes, as_batch
@@ -26,7 +25,7 @@ from perfd.integrations._torch.subjects import GraphSubject, Subject, Subjects
 from perfd.integrations._torch.totals import StepTotals
 from perfd.integrations._tracking import StepWork, Tracker
 
-_MOST_TIMED, _MOST_WAITING = 64, 8192  # calls before one backward pass
+_SWEEP_EVERY, _MOST_WAITING = 64, 8192  # calls before one backward pass
 _MOST_EXTRA_RATIO = 0.05  # of a formula's model, for other modules that train with it
 _UNKNOWN = object()
 _NOT_REACHED = "some calls of the model get no backward pass. Put them under torch.no_grad()"
@@ -51,7 +50,6 @@ class Probe:
 
     is_listening = True  # a trainer turns this off between its steps
     has_backward = False  # since the last `take`
-    _session: Session | None = None  # if set, forward passes are timed
 
     def __init__(
         self, root: Any, setting: Setting, work: WorkOf | None, events: Events | None = None
@@ -77,6 +75,7 @@ class Probe:
             self._outer, hooks.state.listener = hooks.state.listener, self
         hooks.watch_backward_passes()
         hooks.watch_modules()
+        brackets.start()
 
     def stop(self) -> None:
         if hooks.state.listener is self:
@@ -84,9 +83,8 @@ class Probe:
         self._calls, self._reach.waiting = [], []
         self.totals.discard()
 
-    def report_to(self, tracker: Tracker, *, times_calls: bool = True) -> None:
+    def report_to(self, tracker: Tracker) -> None:
         options = tracker.session.options
-        self._session = tracker.session if times_calls else None
         self.totals.shared_by, self.meter.ranks = options.shared_by, world_size()
         self.totals.knows_its_peak = bool(
             options.precision or options.peak_tflops not in (None, "measure")
@@ -129,11 +127,8 @@ class Probe:
             self._begin_with_the_formula(call, args, kwargs)
         if self.totals.is_counting:
             self._describe(call, args, kwargs)
-        end_compute = None
-        if self._session and len(self._calls) < _MOST_TIMED:
-            end_compute = self._session.begin_compute()
         first = next_node_number()
-        end = functools.partial(self._end_call, call, first, self.meter.extra_nodes, end_compute)
+        end = functools.partial(self._end_call, call, first, self.meter.extra_nodes)
         if call.tally is None:
             return functools.partial(end, None)
         return functools.partial(end, self.meter.start_call(call.tally))
@@ -177,15 +172,12 @@ class Probe:
         call: Call,
         first: int,
         extra: int,
-        end_compute: End | None,
         stop: Stop | None,
         output: Any,
         has_returned: bool,
     ) -> None:
         if stop:
             stop()
-        if end_compute:
-            end_compute()
         call.nodes = range(first, next_node_number())
         call.span = len(call.nodes) - (self.meter.extra_nodes - extra)
         subject = call.subject
@@ -200,7 +192,7 @@ class Probe:
         self.meter.history.calls.append(call.nodes)
         if is_a_pass:
             self._calls.append(call)
-            if len(self._calls) % _MOST_TIMED == 0:  # a long evaluation without no_grad
+            if len(self._calls) % _SWEEP_EVERY == 0:  # a long evaluation without no_grad
                 self._calls = [each for each in self._calls if each.is_alive][-_MOST_WAITING:]
         elif not self._calls:
             self._begun = self.meter.is_measuring = False

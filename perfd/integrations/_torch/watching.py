@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from perfd.client._session import End
-from perfd.integrations._torch import hooks
+from perfd.client._session import End, Session
+from perfd.integrations._torch import brackets, hooks, phases
 from perfd.integrations._torch.hooks import untraced
 from perfd.integrations._torch.loop import Loop
 from perfd.integrations._tracking import Request
@@ -59,6 +59,8 @@ def begin() -> Loop | None:
     """Return the loop that counts now. The first call outside a trainer starts one."""
     if loop is None and hooks.state.listener is None and not _is_suspended:
         replace(Loop(Request(None, None, {})))
+    elif _is_suspended:  # the trainer may report by itself
+        brackets.start()
     return active()
 
 
@@ -113,14 +115,17 @@ def _on_scaler_update(update: Callable[..., Any], scaler: Any, *args: Any, **kwa
 
 
 def _begin_pause(name: str) -> End | None:
-    found = active()
+    found, session = active(), Session.reporting
+    if found is None and name == "data" and session and not session.owned_by_callback:
+        is_timed = phases.state.is_on and session.recorder.device_clock.is_on_its_thread
+        return session.begin_pause(name) if is_timed else None  # the script reports by itself
     if found is None or found.tracker is None or not found.probe.is_on_its_thread:
         return None  # a thread that prefetches or saves keeps nobody waiting
     return found.tracker.session.begin_pause(name)
 
 
 def _in_a_pause(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    if loop is None or hooks.is_compiling():
+    if hooks.is_compiling() or (loop is None and not phases.state.is_on):
         return function(*args, **kwargs)
     end = untraced(_begin_pause, name)
     try:

@@ -1,0 +1,195 @@
+"""Notes when the trainer enters and leaves each phase of a step. This runs on the hot path."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from perfd.client._recording.device_clock import DeviceClock, Moment
+from perfd.client._recording.gc_timer import GcTimer
+from perfd.client._recording.open_blocks import BlockHandle
+from perfd.client._recording.sampling import is_chosen, smoothed
+from perfd.protocol import PASSES, PAUSE_LIMIT_SECONDS, PHASES, LongPhases
+
+_MOST_MARKS = 256  # that wait for the next call
+# On an accelerator each mark is an event. perfd samples so many steps that events take this share
+# of the time. What one event costs the host is an estimate: its creation, record, query and read.
+_EVENT_SECONDS, _EVENT_BUDGET_RATIO = 15e-6, 0.0005
+_FEWEST_SAMPLED_RATIO = 1 / 64
+_HOLD_NO_OTHER = ("communication", "bubble", "compile")
+
+
+class Phase(NamedTuple):
+    """An open phase. `scope` is the innermost one that is timed in every step, also unsampled."""
+
+    scope: str
+    name: str
+    outer: "Phase | None"
+    is_long: bool  # it is, or is inside, a named phase or a compilation
+    handle: BlockHandle | None
+
+
+REST = Phase("rest", "rest", None, False, None)
+# The phase from now on, the host's time, the collector's seconds so far, and the device's time.
+Mark = tuple[Phase, float, float, Moment | None]
+
+
+class Marks(NamedTuple):
+    """The marks between two of the trainer's calls, and the clock's totals at the second one."""
+
+    marks: list[Mark]
+    gc_seconds: float
+    long_seconds: float
+    is_sampled: bool
+
+
+class _LongTime(NamedTuple):
+    seconds: float = 0
+    began_at: float | None = None
+    ended_at: float | None = None
+
+
+class PhaseClock:
+    """Keeps the stack of open phases. Call it only on threads that the step waits for.
+
+    `flush` takes marks that have piled up. Other threads may read `open`, `since` and `long_time`.
+    """
+
+    def __init__(
+        self,
+        clock: Callable[[], float],
+        device_clock: DeviceClock,
+        flush: Callable[[Moment], None],
+        *,
+        is_on: bool,
+    ) -> None:
+        self.open, self.since = REST, 0.0
+        self.is_sampled = False  # whether this step's phases are timed
+        self.is_used = self.times_collections = False
+        self.pause_limit = PAUSE_LIMIT_SECONDS
+        self._collector = GcTimer(clock)
+        self._clock, self._device_clock, self._flush = clock, device_clock, flush
+        self._is_on = is_on
+        self._gc_total = self._collector.total
+        self._marks: list[Mark] = []
+        self._long = _LongTime()
+        self._marked = self._open_at_report = REST
+        self._reported_at: float | None = None
+        self._step_seconds = self._events_in_a_step = 0.0
+        self._events = 0  # since the latest report
+
+    def time_collections(self) -> None:
+        self.times_collections = True
+        self._collector.start()
+
+    def close(self) -> None:
+        self._collector.stop()
+
+    def enter(self, name: str, handle: BlockHandle | None = None) -> Phase | None:
+        """Begin a phase. Return what `leave` takes, or None if the open phase goes on."""
+        outer = self.open
+        if outer.name == name or outer.name in _HOLD_NO_OTHER:
+            return None
+        scope, is_long = outer.scope, outer.is_long
+        if name == "compile":
+            scope, is_long = name, True
+        elif name not in PHASES:
+            scope, is_long = (scope if _is_in_a_pass(outer) else name), True
+        phase = tuple.__new__(Phase, (scope, name, outer, is_long, handle))
+        self.is_used = True
+        self._switch(phase)
+        return phase
+
+    def leave(self, phase: Phase) -> None:
+        """End a phase, and any inside it that have not ended."""
+        found: Phase | None = self.open
+        while found is not None and found is not phase:
+            found = found.outer
+        if found is not None:
+            self._switch(phase.outer or REST)
+
+    def _switch(self, phase: Phase) -> None:
+        earlier, now = self.open, self._clock()
+        if phase.is_long != earlier.is_long:
+            self._long = self._long_after(now, is_open=phase.is_long)
+        self.open, self.since = phase, now
+        if not (self.is_sampled or (self._is_on and phase.scope != earlier.scope)):
+            return
+        moment = None
+        if self._device_clock.stream is not None:
+            moment = self._device_clock.mark_phase(now)
+            self._events += 1
+        self._marked = phase
+        self._marks.append((phase, now, self._gc_total[0], moment))
+        if len(self._marks) >= _MOST_MARKS:
+            self._flush(moment or Moment(now, now))
+
+    def take(self, now: float) -> Marks | None:
+        """Hand over the marks since the previous call."""
+        if not self.is_used:
+            return None
+        marks, self._marks = self._marks, []
+        return Marks(marks, self._gc_total[0], self._long_seconds(self._long, now), self.is_sampled)
+
+    def on_report(self, now: float, step: object) -> None:
+        """Decide whether to time the phases up to the next report."""
+        if self.open is not REST:
+            self._drop_the_abandoned()
+            if self.open.is_long:  # its limit starts anew
+                self._long = self._long_after(now, is_open=True)
+        self._open_at_report = self.open
+        if self._device_clock.stream is None:
+            self.is_sampled = self._is_on
+            return
+        self.is_sampled = self._is_on and self._chooses(now, step)
+        if self.is_sampled and self.open is not self._marked:
+            self._switch(self.open)
+
+    def _chooses(self, now: float, step: object) -> bool:
+        if self._reported_at is not None:
+            self._step_seconds = smoothed(self._step_seconds, now - self._reported_at)
+        if self.is_sampled:
+            self._events_in_a_step = smoothed(self._events_in_a_step, self._events)
+        self._reported_at, self._events = now, 0
+        cost = self._events_in_a_step * _EVENT_SECONDS
+        if not cost or not isinstance(step, int | float):
+            return True
+        share = _EVENT_BUDGET_RATIO * self._step_seconds / cost
+        return is_chosen(int(step), max(share, _FEWEST_SAMPLED_RATIO))
+
+    def _drop_the_abandoned(self) -> None:
+        """End the phases whose end an exception has skipped."""
+        earlier = _stack(self._open_at_report)
+        for phase in _stack(self.open):
+            if phase.handle.is_abandoned if phase.handle else any(phase is e for e in earlier):
+                self.leave(phase)
+
+    def long_time(self, now: float) -> LongPhases | None:
+        long = self._long
+        if long.began_at is None and long.ended_at is None:
+            return None
+        seconds = self._long_seconds(long, now)
+        if long.began_at is None:
+            return LongPhases(seconds=seconds, seconds_since=max(now - (long.ended_at or 0), 0))
+        age = max(now - long.began_at, 0)
+        overdue = max(age - self.pause_limit, 0)
+        return LongPhases(seconds=seconds, open_seconds=age, seconds_since=overdue)
+
+    def _long_seconds(self, long: _LongTime, now: float) -> float:
+        if long.began_at is None:
+            return long.seconds
+        return long.seconds + min(max(now - long.began_at, 0), self.pause_limit)
+
+    def _long_after(self, now: float, *, is_open: bool) -> _LongTime:
+        return _LongTime(self._long_seconds(self._long, now), now if is_open else None, now)
+
+
+def _stack(phase: Phase) -> list[Phase]:
+    """Return the open phases, the innermost first."""
+    phases = []
+    while phase.outer is not None:
+        phases.append(phase)
+        phase = phase.outer
+    return phases
+
+
+def _is_in_a_pass(phase: Phase) -> bool:
+    return any(each.name in PASSES for each in _stack(phase))

@@ -1,0 +1,211 @@
+"""Adds up a rank's step time by phase, from the marks of its clock. Time is an argument."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from perfd.client._recording.phase_clock import REST, Marks
+from perfd.client._recording.sampling import is_chosen, smoothed
+from perfd.protocol import MAX_STEP_TIMES, PASSES, PHASES, Activity, Compute, Phases, StepTimes
+
+Key = tuple[str, str]  # a scope, which is "data" inside a wait for data, and a phase
+Seconds = dict[Key, float]
+
+_KEPT_RATIO = 0.875  # of the earlier sampled steps' weight, at each new one
+_SHORT_GC_RATIO = 0.05  # of a phase. With less, the phase's time is its usual one
+_QUEUES_WORK = (*PASSES, "optimizer", "communication", "bubble")
+_NO_PASSES = Compute(seconds=0)
+
+
+class Report(NamedTuple):
+    """What the timer needs to know of a report."""
+
+    step: int | None
+    flops: float  # with padding and recomputation. 0 if unknown
+    stalled_seconds: float  # since the previous report
+    is_warm: bool
+    is_on_a_device: bool
+
+
+class _Step(NamedTuple):
+    """The sums that become a StepTimes."""
+
+    after: int | None = None
+    seconds: float = 0
+    communication: float = 0
+    passes: float = 0
+    data: float = 0
+    gc: float = 0
+    flops: float = 0
+    is_whole: bool = True
+
+
+class PhaseTimer:
+    """A method replaces an attribute and never changes it, so a shallow copy is a whole one."""
+
+    def __init__(self, now: float, interval_seconds: float) -> None:
+        self.totals: Seconds = {}
+        self.long_seconds = 0.0
+        self._interval_seconds = interval_seconds
+        self._phase, self._since, self._gc_seconds = REST, now, 0.0
+        # Since the latest report:
+        self._open: Seconds = {}
+        self._collecting: Seconds = {}  # the host's time in the collector
+        self._is_sampled = True
+        # On an accelerator:
+        self._mix: Seconds = {}  # of the latest sampled steps
+        self._usual: Seconds = {}  # each phase's latest time without a long collection
+        self._passes = _NO_PASSES
+        self._step, self._step_seconds = _Step(), 0.0
+        self._steps: tuple[StepTimes, ...] = ()
+
+    def advance(self, marks: Marks | None, activity: Activity | None, until: float) -> None:
+        """Add the time up to one of the trainer's calls. `activity` is the pause that it was in."""
+        seconds, collecting = dict(self._open), self._collecting
+        phase, since, gc_seconds = self._phase, self._since, self._gc_seconds
+        began_in, is_sampled = phase, self._is_sampled
+        last = (phase, until, marks.gc_seconds if marks else gc_seconds, None)
+        for following, at, gc_total, moment in (*marks.marks, last) if marks else (last,):
+            if moment is not None:
+                is_sampled &= moment.is_exact and moment.at is not None
+                at = at if moment.at is None else moment.at
+            at = since if at < since else until if at > until else at
+            if activity is None or activity == "data":
+                key = phase[:2]
+                if activity is not None:  # a loader may call modules, such as its transforms
+                    key = "data", "data" if phase is began_in or key[1] in PASSES else key[1]
+                seconds[key] = seconds.get(key, 0.0) + at - since
+                if gc_total > gc_seconds:
+                    collecting = {**collecting, key: collecting.get(key, 0) + gc_total - gc_seconds}
+            self._phase, phase, since, gc_seconds = phase, following, at, gc_total
+        self._open, self._collecting = seconds, collecting
+        self._since, self._gc_seconds = since, gc_seconds
+        self._is_sampled = is_sampled and (marks is None or marks.is_sampled)
+        if marks:
+            self.long_seconds = marks.long_seconds
+
+    def end_interval(self, report: Report) -> None:
+        seconds, collecting, is_sampled = dict(self._open), self._collecting, self._is_sampled
+        self._open, self._collecting, self._is_sampled = {}, {}, True
+        if report.stalled_seconds > 0:
+            _remove_stall(seconds, report.stalled_seconds)
+        if not is_sampled:
+            seconds = self._like_the_sampled(seconds)
+        elif report.is_on_a_device:
+            _move_to_gc(seconds, self._idle_in(collecting, seconds))
+            self._mix = _added({k: v * _KEPT_RATIO for k, v in self._mix.items()}, seconds)
+        elif collecting:
+            _move_to_gc(seconds, collecting)
+        if report.is_warm:
+            self.totals = _added(self.totals, seconds)
+            self._add_to_the_step(report, _by_name(seconds), is_sampled)
+        else:
+            self._step = _Step(report.step)
+
+    def _idle_in(self, collecting: Seconds, seconds: Seconds) -> Seconds:
+        """Return how long the device stood idle during the collections.
+
+        A collection gets no events. Where a phase gives the device work, the collection costs only
+        what the phase took beyond its usual time.
+        """
+        idle, usual = {}, dict(self._usual)
+        for key, taken in seconds.items():
+            host = collecting.get(key, 0.0)
+            if key[1] not in _QUEUES_WORK:
+                idle[key] = host
+            elif host <= _SHORT_GC_RATIO * taken:
+                usual[key] = taken
+            else:
+                idle[key] = min(host, max(taken - usual.get(key, taken), 0))
+        self._usual = usual
+        return idle
+
+    def _like_the_sampled(self, seconds: Seconds) -> Seconds:
+        """Divide each scope's time as it was divided in the latest sampled steps."""
+        divided: Seconds = {}
+        for scope in {scope for scope, _ in seconds}:
+            taken = sum(part for key, part in seconds.items() if key[0] == scope)
+            mix = {key: part for key, part in self._mix.items() if key[0] == scope and part > 0}
+            whole = sum(mix.values())
+            divided |= {k: taken * v / whole for k, v in mix.items()} or {(scope, scope): taken}
+        return divided
+
+    def _add_to_the_step(self, report: Report, seconds: dict[str, float], is_sampled: bool) -> None:
+        get, step = seconds.get, self._step
+        passes = get("forward", 0.0) + get("backward", 0.0)
+        if is_sampled and (passes or self._passes.seconds):
+            before = self._passes
+            self._passes = Compute(
+                seconds=before.seconds + passes,
+                flops=before.flops + report.flops,
+                flops_seconds=before.flops_seconds + (passes if report.flops else 0),
+            )
+        self._step = step = _Step(
+            step.after,
+            step.seconds + sum(seconds.values()),
+            step.communication + get("communication", 0.0),
+            step.passes + passes,
+            step.data + get("data", 0.0),
+            step.gc + get("gc", 0.0),
+            step.flops + report.flops,
+            step.is_whole and is_sampled,
+        )
+        # In a burst of reports, only the first has any passes.
+        if report.step != step.after and (step.passes or not self._passes.seconds):
+            self._end_step(step, report.step)
+
+    def _end_step(self, step: _Step, number: int | None) -> None:
+        """Keep so many steps that two snapshots in a row have about the same half of them."""
+        share = self._step_seconds * MAX_STEP_TIMES / (2 * self._interval_seconds) or 1
+        self._step, self._step_seconds = _Step(number), smoothed(self._step_seconds, step.seconds)
+        if number is None or step.after is None or number < step.after:
+            return
+        if step.is_whole and step.communication and is_chosen(step.after, share):
+            times = [round(each, 6) for each in step[2:6]]  # to keep the snapshot short
+            kept = StepTimes._make((step.after, number - step.after, *times, step.flops))
+            self._steps = (*self._steps, kept)[-MAX_STEP_TIMES:]
+
+    def since(self, earlier: Seconds, step_seconds: float, data_seconds: float) -> Phases:
+        """Return the time since the totals were `earlier`. `step_seconds` leaves out the data."""
+        totals = {key: max(value - earlier.get(key, 0), 0) for key, value in self.totals.items()}
+        in_data = {name: s for (scope, name), s in totals.items() if scope == "data" != name}
+        seconds = _by_name(totals)
+        # These two are remainders, because the first phase may come in the middle of a run.
+        seconds["data"], seconds["rest"] = max(data_seconds - sum(in_data.values()), 0), 0
+        seconds["rest"] = max(step_seconds + data_seconds - sum(seconds.values()), 0)
+        updates = {*PHASES, *(scope for scope, name in totals if name in PASSES)}
+        return Phases(
+            seconds=seconds,
+            during_data_seconds=in_data,
+            outside_update_seconds=sum(s for key, s in totals.items() if key[0] not in updates),
+            passes=self._passes if self._passes.seconds else None,
+            steps=self._steps,
+        )
+
+
+def _added(totals: Seconds, more: Seconds) -> Seconds:
+    totals = dict(totals)
+    for key, seconds in more.items():
+        totals[key] = totals.get(key, 0.0) + seconds
+    return totals
+
+
+def _by_name(seconds: Mapping[Key, float]) -> dict[str, float]:
+    by_name: dict[str, float] = {}
+    for (_, name), part in seconds.items():
+        by_name[name] = by_name.get(name, 0.0) + part
+    return by_name
+
+
+def _move_to_gc(seconds: Seconds, collecting: Seconds) -> None:
+    for key, taken in collecting.items():
+        if (moved := min(taken, seconds[key])) > 0 and key[1] != "compile":
+            seconds[key] -= moved
+            seconds[key[0], "gc"] = seconds.get((key[0], "gc"), 0.0) + moved
+
+
+def _remove_stall(seconds: Seconds, stalled: float) -> None:
+    """Take a stall out of the longest phases. Those in a named phase go last."""
+    for key in sorted(seconds, key=lambda key: (key[0] != "rest", -seconds[key])):
+        if key[0] != "data":
+            removed = min(stalled, seconds[key])
+            seconds[key], stalled = seconds[key] - removed, stalled - removed

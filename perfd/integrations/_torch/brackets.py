@@ -1,0 +1,187 @@
+"""Wraps the places at which an optimizer, a compilation or a wait for other ranks begins and ends.
+
+`hooks` has the forward and the backward pass. A place that this torch lacks costs only its phase.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from perfd.client._default import current_log
+from perfd.integrations._torch import hooks, phases
+from perfd.integrations._torch.hooks import untraced
+
+# Every collective of torch.distributed calls one of these. Its functions stay as they are, because
+# scripts import them by name, and torch.compile knows them by identity.
+_COLLECTIVES = (
+    *("allreduce", "allreduce_coalesced", "reduce", "broadcast", "barrier", "monitored_barrier"),
+    *("allgather", "_allgather_base", "allgather_coalesced", "allgather_into_tensor_coalesced"),
+    *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_tensor_coalesced"),
+    *("all_gather_single", "all_gather_single_coalesced", "all_to_all_single"),
+    *("reduce_scatter_single", "reduce_scatter_single_coalesced"),
+    *("alltoall", "alltoall_base", "gather", "scatter", "_end_coalescing"),
+)
+# These libraries run collectives on streams of their own, and then make the step's stream wait.
+_COMMUNICATORS = ("torch.distributed.", "deepspeed.")
+_PIPELINES = "torch.distributed.pipelining.schedules"
+
+_has_started = False
+_optimizers: list[phases.Entered | None] = []  # one optimizer's step may call another's
+_compilations: list[phases.Entered | None] = []
+
+
+def start() -> None:
+    """Time the phases of whichever run reports, from now on."""
+    global _has_started
+    phases.state.is_on = phases.is_wanted()
+    if _has_started or not phases.state.is_on:
+        return
+    _has_started = True
+    hooks.watch_backward_passes()
+    hooks.watch_modules()
+    hooks.skip_frames(_before_step, _after_step, _begin_compiling, _end_compiling, _inside)
+    hooks.skip_frames(_Method.__get__, _in_a_collective, _in_a_stream_wait, _with_ddp)
+    for watch in (
+        _watch_optimizers,
+        _watch_compiler,
+        _watch_collectives,
+        _watch_ddp,
+        _watch_streams,
+    ):
+        with current_log().guard(f"timing a phase with {watch.__name__}()"):
+            watch()
+    if pipelines := sys.modules.get(_PIPELINES):
+        watch_pipelines(pipelines)
+
+
+def _inside(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    entered = None
+    try:
+        if not hooks.is_compiling():
+            entered = untraced(phases.enter, name)
+        return function(*args, **kwargs)
+    finally:
+        if entered is not None:
+            untraced(phases.leave, entered)
+
+
+communicating = functools.partial(_inside, "communication")
+optimizing = functools.partial(_inside, "optimizer")
+_in_a_bubble = functools.partial(_inside, "bubble")
+
+
+def _watch_optimizers() -> None:
+    module = sys.modules["torch.optim.optimizer"]
+    module.register_optimizer_step_pre_hook(_before_step)
+    module.register_optimizer_step_post_hook(_after_step)
+
+
+def _before_step(*_: Any) -> None:
+    if hooks.is_compiling():  # an optimizer's step has a graph break here anyway
+        torch._dynamo.graph_break()
+    _optimizers.append(untraced(phases.enter, "optimizer"))
+
+
+def _after_step(*_: Any) -> None:
+    if hooks.is_compiling():
+        torch._dynamo.graph_break()
+    if _optimizers and (entered := _optimizers.pop()):
+        untraced(phases.leave, entered)
+
+
+def _watch_compiler() -> None:
+    """The handler's own callbacks would be lost at `torch.compiler.reset()`."""
+    handler = sys.modules["torch._dynamo.callback"].CompilationCallbackHandler
+    hooks.wrap(handler, "run_start_callbacks", _begin_compiling)
+    hooks.wrap(handler, "run_end_callbacks", _end_compiling)
+
+
+def _begin_compiling(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    _compilations.append(untraced(phases.enter, "compile"))
+    return run(*args, **kwargs)
+
+
+def _end_compiling(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if _compilations and (entered := _compilations.pop()):
+        untraced(phases.leave, entered)
+    return run(*args, **kwargs)
+
+
+class _Method:
+    """Wraps a method of one of torch's C++ classes, for the instances of exactly that class.
+
+    pybind11 would take a plain wrapper for an override in a Python subclass, and call it for ever.
+    """
+
+    def __init__(self, kind: type, method: Any, around: hooks.Around) -> None:
+        self._kind, self._method, self._around = kind, method, around
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        bound = self._method.__get__(instance, owner)
+        return functools.partial(self._around, bound) if type(instance) is self._kind else bound
+
+
+def _wrap_methods(kind_name: str, names: tuple[str, ...], around: hooks.Around) -> None:
+    kind: Any = getattr(torch.distributed, kind_name, None)
+    for name in names if kind else ():
+        if hasattr(method := vars(kind).get(name), "__get__"):
+            setattr(kind, name, _Method(kind, method, around))
+
+
+def _watch_collectives() -> None:
+    _wrap_methods("ProcessGroup", _COLLECTIVES, _in_a_collective)
+    _wrap_methods("Work", ("wait",), _in_a_collective)
+    functional = sys.modules.get("torch.distributed._functional_collectives")  # DTensor's
+    hooks.wrap(functional, "wait_tensor", _in_a_collective)
+
+
+def _in_a_collective(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """On another stream than the step's, a collective runs beside the compute and costs nothing."""
+    entered = None
+    try:
+        if not hooks.is_compiling():
+            entered = untraced(_begin_waiting)
+        return function(*args, **kwargs)
+    finally:
+        if entered is not None:
+            untraced(phases.leave, entered)
+
+
+def _begin_waiting() -> phases.Entered | None:
+    return phases.enter("communication") if phases.is_compute_stream() else None
+
+
+def _watch_ddp() -> None:
+    """DDP calls its collectives from C++. `hooks` times its wait at the end of a backward pass."""
+    _wrap_methods("Reducer", ("prepare_for_backward",), _with_ddp)
+    _wrap_methods("Reducer", ("_rebuild_buckets",), _in_a_collective)
+    hooks.wrap(torch.distributed, "_broadcast_coalesced", _in_a_collective)  # of its buffers
+
+
+def _with_ddp(prepare: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    phases.state.has_ddp = True
+    return prepare(*args, **kwargs)
+
+
+def _watch_streams() -> None:
+    for name in ("cuda", "xpu", "cpu"):
+        stream = getattr(getattr(torch, name, None), "Stream", None)
+        for method in ("wait_event", "wait_stream"):
+            hooks.wrap(stream, method, _in_a_stream_wait)
+
+
+def _in_a_stream_wait(wait: Callable[..., Any], stream: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if hooks.is_compiling():
+        return wait(stream, *args, **kwargs)
+    caller = sys._getframe(1).f_back  # that of the wrapper
+    module = str(caller and caller.f_globals.get("__name__"))
+    if module.startswith(_COMMUNICATORS) and untraced(phases.is_compute_stream, stream):
+        return communicating(wait, stream, *args, **kwargs)
+    return wait(stream, *args, **kwargs)
+
+
+def watch_pipelines(module: Any) -> None:
+    hooks.wrap(module, "_wait_batch_p2p", _in_a_bubble)
