@@ -5,6 +5,8 @@ The detectors, the API, the command line, the rules and the dashboards all read 
 
 from dataclasses import dataclass
 
+MOST_OF_A_KIND = 16  # findings. Every reply to every rank holds them
+
 
 @dataclass(frozen=True)
 class Kind:
@@ -26,12 +28,16 @@ IMPLAUSIBLE_MFU = Kind("implausible_mfu", "MFU is above 100%", 1)
 HUNG_RANK = Kind("hung_rank", "a rank hangs", is_cause=True, is_severe=True)
 # A rank's time per FLOP, divided by its peers'.
 SLOW_DEVICE = Kind("slow_device", "a device is slow", 1.15, min_cost=0.02, is_cause=True)
+# The share of a step that a rank's host takes beyond its peers', in gc, the optimizer and the rest.
+SLOW_HOST = Kind("slow_host", "a host is slow", 0.1, is_cause=True)
 # The share of its time that a rank waits for data, beyond its peers' share.
 SLOW_INPUT = Kind("slow_input", "waits for data", 0.1, is_cause=True)
 # A rank's work in a step, divided by its peers'.
 IMBALANCE = Kind("imbalance", "work is uneven", 1.15, is_cause=True)
 # The share of readings that show a fault. The flags come and go while a GPU sits at its limit.
 THROTTLED = Kind("throttled", "a GPU is throttled", 0.3, is_cause=True)
+# The share of recent step time that one avoidable cause takes.
+BOTTLENECK = Kind("bottleneck", "has a bottleneck", 0.2, is_cause=True)
 # The share of its earlier rate that the run has lost.
 SLOWDOWN = Kind("slowdown", "slower than before", 0.12, is_cause=True, needs_history=True)
 # The same for a stage. Its items differ more than steps do.

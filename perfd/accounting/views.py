@@ -34,6 +34,22 @@ class Finding:
     kind: FindingKind
     rank: int | None = described("Null when it is about the whole run.", None)
     message: str = described("The evidence, and what to do.")
+    cause: str | None = described("The phase or cause at fault, if the kind names one.", None)
+    step_time_ratio: float | None = described("The share of recent step time that it takes.", None)
+    explains: tuple[FindingKind, ...] = described(
+        "Other kinds that hold too. They are not listed, because this one's sentence covers them.",
+        (),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loss:
+    """Time that a run could save."""
+
+    cause: str
+    time_ratio: float = described("Its share of the time since warm-up.")
+    mfu_ratio: float | None = described("The MFU that the run would have without it.")
+    advice: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +73,10 @@ class Overall(Rates):
     tokens_per_second_without_checkpoints: float | None = None
     tokens_per_day: float | None = None
     peak_share_ratio: dict[Use, float] | None = described("The peak by its use.", None)
+    phase_ratio: dict[str, float] | None = described("Step time by phase.", None)
+    unused_ratio: dict[str, float] | None = described("The unused peak by its cause.", None)
+    update_mfu_ratio: float | None = described("MFU of the step time outside named phases.", None)
+    losses: tuple[Loss, ...] = described("The avoidable ones, the largest first.", ())
     seconds: float = described("The time that they cover.", 0.0)
     energy_joules: float | None = described("Its share on this node's GPUs, from report 1.", None)
     tokens_per_joule: float | None = described("Of the ranks on those GPUs.", None)
@@ -88,13 +108,24 @@ class Figures(Rates):
     trained_flops: float | None = described("Model FLOPs of the whole run, warm-up included.")
     trained_estimated: bool = described("Whether those totals may be inexact.")
     peak_share_ratio: dict[Use, float] | None = described("This attempt's peak, by its use.")
+    phase_ratio: dict[str, float] | None = described(
+        "This attempt's step time by phase, as a mean over the ranks. The shares sum to 1.", None
+    )
+    unused_ratio: dict[str, float] | None = described(
+        "This attempt's unused peak by its cause. The shares sum to `peak_share_ratio.unused`.",
+        None,
+    )
+    update_mfu_ratio: float | None = described(
+        "This attempt's MFU of the step time outside named phases. Null if it has none.", None
+    )
+    compared_ranks: int = described("Ranks that this daemon can compare by their speed.", 0)
     goodput_ratio: float | None = described("Step time that was kept, over `lifetime_seconds`.")
     lifetime_seconds: dict[Activity, float] | None = described("Wall time since the first start.")
     restarts: int = described("A lower bound.")
     redone_steps: int | None = described("Steps that this daemon saw the run go back by.")
     findings: tuple[Finding, ...]
     absent: dict[str, str] = described(
-        "Why MFU, tokens/s, the split of the peak or goodput is null, by field name."
+        "Why a main figure is null, by field name. `compared_ranks` is here if it is not all ranks."
     )
     absent_codes: dict[str, str] = field(
         default_factory=dict,
@@ -115,6 +146,7 @@ class Counters:
     capacity_flops: float = 0.0
     energy_joules: float | None = None  # until a rank is joined to a GPU of this node
     device_seconds: dict[Activity, float] = field(default_factory=dict)
+    phase_seconds: dict[str, float] = field(default_factory=dict)  # times the devices
 
 
 @dataclass
@@ -124,6 +156,7 @@ class RankCounters:
     model_flops: float = 0.0
     compute_seconds: float | None = None
     data_seconds: float | None = None
+    phase_seconds: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,8 +172,8 @@ class StageView:
 class RecentSteps:
     """What ranks are compared by. Each is typical of the latest few dozen steps or snapshots."""
 
-    compute_seconds_per_flop: float | None = described("Its time inside compute().", None)
-    compute_ratio: float | None = described("Its share of a step inside compute().", None)
+    compute_seconds_per_flop: float | None = described("Its time in passes or compute().", None)
+    compute_ratio: float | None = described("The share of a step that is such time.", None)
     data_ratio: float | None = described("Its share of a step spent waiting for data.", None)
     step_flops: float | None = described("In a step, with padding and recomputation.", None)
     step_flops_error_ratio: float | None = described("The standard error of that.", None)
@@ -156,7 +189,7 @@ class RankView:
     step: int | None
     last_step_age_seconds: float | None = described("Time since its latest report.")
     model_flops_total: float = described("Its share of model FLOPs since warm-up.")
-    compute_seconds_total: float | None = described("Its time inside compute() since warm-up.")
+    compute_seconds_total: float | None = described("Its time in compute(), or else in passes.")
     data_seconds_total: float | None = described("Its waits for data since warm-up.")
     recent: RecentSteps
     memory_bytes: dict[str, float] = described("Resident, allocated, reserved and peak, if known.")
@@ -164,6 +197,8 @@ class RankView:
     dropped_counts: int = described("Bad counts that its client dropped.")
     findings: tuple[FindingKind, ...] = described("The kinds that name it.", ())
     seconds_per_flop_to_median_ratio: float | None = described("Over the median rank's.", None)
+    phase_ratio: dict[str, float] | None = described("Its step time since warm-up, by phase.", None)
+    phase_seconds_total: dict[str, float] | None = described("The seconds behind that.", None)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from operator import attrgetter
 
 from perfd._version import __version__
+from perfd.accounting._kinds import BOTTLENECK, SLOWDOWN
 from perfd.accounting.views import STATES, RunView
 from perfd.metrics import gpus
 from perfd.metrics.kinds import Group, Labels, Metric, Scrape
@@ -31,6 +32,14 @@ def _table(name: str, help: str, label: str, attribute: str | None = None) -> Me
 
 def _recent(name: str, help: str) -> Metric:
     return _field(name, help, f"recent.{name}")
+
+
+def _findings(run: RunView) -> Iterable[tuple[Labels, float]]:
+    """Include the kinds that a finding explains, because alerts may ask for any kind."""
+    for finding in run.findings:
+        for kind in (finding.kind, *finding.explains):
+            has_rank = finding.rank is not None and kind != SLOWDOWN.name
+            yield (kind, str(finding.rank) if has_rank else ""), 1
 
 
 def _each_run(scrape: Scrape) -> Iterable[tuple[Labels, RunView]]:
@@ -61,11 +70,19 @@ _RUN = Group(
             "finding",
             "1 while the run has this finding. The rank label is empty if the finding is about "
             "the whole run.",
-            lambda run: [
-                ((finding.kind, "" if finding.rank is None else str(finding.rank)), 1)
-                for finding in run.findings
-            ],
+            _findings,
             ("kind", "rank"),
+        ),
+        Metric(
+            "bottleneck_ratio",
+            "Share of recent step time that the run's bottleneck takes. Absent without that "
+            "finding.",
+            lambda run: [
+                ((finding.cause or "",), finding.step_time_ratio)
+                for finding in run.findings
+                if finding.kind == BOTTLENECK.name
+            ],
+            ("cause",),
         ),
         _field(
             "step", "Latest training step of the run: the highest that any of its ranks reported."
@@ -109,6 +126,23 @@ _RUN = Group(
             "Share of the run's peak FLOP/s that went to each use, since this attempt's warm-up. "
             "The shares sum to 1.",
             "use",
+        ),
+        _table(
+            "unused_ratio",
+            "Share of the run's peak FLOP/s that each cause left unused, since this attempt's "
+            "warm-up. The shares sum to the unused part of perfd_run_peak_share_ratio.",
+            "cause",
+        ),
+        _table(
+            "phase_ratio",
+            "Share of the run's step time that each phase took, since this attempt's warm-up. It "
+            "is a mean over the ranks, and the shares sum to 1.",
+            "phase",
+        ),
+        _field(
+            "update_mfu_ratio",
+            "MFU of the run's updates alone, since this attempt's warm-up: without pauses and "
+            "named phases such as generation. Absent if the run has no named phase.",
         ),
         _field(
             "overall_tokens_per_second",
@@ -188,6 +222,11 @@ _LOCAL = Group(
             "local_ended_devices",
         ),
         _field(
+            "compared_ranks",
+            "Number of the run's ranks that this daemon compares by their speed. At 0, it cannot "
+            "find a slow device.",
+        ),
+        _field(
             "snapshot_age_seconds",
             "Seconds since this daemon last received a snapshot from any rank of the run.",
         ),
@@ -236,6 +275,12 @@ _LOCAL = Group(
             "activity",
             "counters.device_seconds",
         ),
+        _table(
+            "phase_seconds_total",
+            "Device-seconds that this daemon's ranks spent in each phase of a step, after warm-up.",
+            "phase",
+            "counters.phase_seconds",
+        ),
         Metric(
             "all_device_seconds_total",
             "Device-seconds of this daemon's ranks, summed over all activities.",
@@ -263,14 +308,26 @@ _RANK = Group(
         ),
         _field("model_flops_total", "The rank's share of the run's model FLOPs after warm-up."),
         _field(
-            "compute_seconds_total", "Seconds that the rank spent inside compute() after warm-up."
+            "compute_seconds_total",
+            "Seconds that the rank spent inside compute() after warm-up. Without compute(), the "
+            "seconds of its forward and backward passes.",
+        ),
+        _table(
+            "phase_seconds_total",
+            "Seconds that the rank spent in each phase of a step, after warm-up.",
+            "phase",
         ),
         _field("data_seconds_total", "Seconds that the rank waited for data after warm-up."),
         _recent(
             "compute_seconds_per_flop",
-            "Seconds inside compute() for each FLOP, in the rank's recent steps.",
+            "Seconds of the forward and backward passes for each FLOP, in the rank's recent steps. "
+            "If the passes are not timed, the seconds inside compute().",
         ),
-        _recent("compute_ratio", "Share of recent step time that the rank spent inside compute()."),
+        _recent(
+            "compute_ratio",
+            "Share of recent step time that the rank spent in its forward and backward passes, or "
+            "else inside compute().",
+        ),
         _recent(
             "data_ratio",
             "Share of recent step time that the rank waited for data, without rare long waits.",

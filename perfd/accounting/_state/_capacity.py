@@ -11,6 +11,7 @@ from perfd.protocol import Snapshot
 _RUN_BYTES = 64 * 1024
 _PROCESS_BYTES = 56 * 1024  # with its connection
 _STAGE_BYTES = 12 * 1024
+_PHASES_BYTES, _PHASE_BYTES = 12 * 1024, 2 * 1024  # for a process that times phases, and for each
 # A scrape repeats a name in each series, and is copied a few times on its way out.
 _SERIES_OF_RUN, _SERIES_OF_RANK, _SERIES_OF_STAGE = 72, 16, 2
 _COPIES = 5
@@ -105,6 +106,11 @@ def _process_bytes(snapshot: Snapshot) -> int:
     size = _PROCESS_BYTES + name * _SERIES_OF_RANK + _text_bytes(texts)
     for stage in snapshot.stages:
         size += _STAGE_BYTES + (name + _text_bytes(stage.name)) * _SERIES_OF_STAGE
+    if snapshot.phases:
+        # A phase is also in three series of the run, and a run may have only this process.
+        size += _PHASES_BYTES + sum(
+            _PHASE_BYTES + 4 * (name + _text_bytes(each)) for each in snapshot.phases.seconds
+        )
     return size
 
 

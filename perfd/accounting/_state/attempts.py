@@ -5,10 +5,12 @@ from collections import Counter
 from collections.abc import Callable
 
 from perfd.accounting._state.counters import CounterDeltas
+from perfd.accounting._state.long_phases import LongPhaseExcuse
 from perfd.accounting._state.peer_pauses import with_pauses_of
 from perfd.accounting._state.process import DevicePeakLike, Limits, Process
 from perfd.accounting._state.slowdown import RunSlowdown
-from perfd.protocol import COUNT_VARIABLES, Scope, Snapshot, TimeSpent
+from perfd.accounting._windows.waits import Waits
+from perfd.protocol import COUNT_VARIABLES, Scope, Snapshot, StepTimes, TimeSpent
 
 _NO_TIME = TimeSpent()
 
@@ -27,6 +29,7 @@ class Attempt:
         self.ranks_disagree = False
         self.pausing_rank: RankProcess | None = None  # the one that has marked the most pauses
         self.slowdown = RunSlowdown(limits.window)
+        self.long_phases, self.waits = LongPhaseExcuse(), Waits()
         # The numbers of the attempts with which its run began, and would have if it is a restart.
         self.run_began_in = self.earlier_run_began_in = 0
         self._unfinished: set[int] = set()  # the reporters that have not ended on purpose
@@ -49,6 +52,7 @@ class Attempt:
         snapshot = process.snapshot
         self.last_seen = process.last_seen
         self._claims.setdefault(snapshot.rank, snapshot.client_id)
+        self.long_phases.note(process)
         if process.has_reported:
             if snapshot.rank not in self.reporters:
                 self._launch_ids.setdefault(snapshot.host, snapshot.launch_id)
@@ -137,6 +141,7 @@ class RankProcess(Process):
         # Both over the time in which the energy of all its GPUs was known.
         self.joules_with_tokens = self.tokens_with_energy = 0.0
         self.metered_tokens: float | None = None  # at its latest snapshot, if it was known then
+        self.latest_step_times: StepTimes | None = None  # the latest that `attempt.waits` has
         self._most_reporters = 1
         self._had_local_peer = False
 
@@ -161,7 +166,13 @@ class RankProcess(Process):
         pausing_rank: "RankProcess | None" = None,
     ) -> TimeSpent:
         """Return the times that `read` gives, with waits for a peer's pause as that pause."""
-        own, pausing_rank = read(self) or _NO_TIME, pausing_rank or self.attempt.pausing_rank
+        times = self._with_pauses_of(read, pausing_rank or self.attempt.pausing_rank)
+        return self.attempt.long_phases.without_false_stall(self, times)
+
+    def _with_pauses_of(
+        self, read: Callable[["RankProcess"], TimeSpent | None], pausing_rank: "RankProcess | None"
+    ) -> TimeSpent:
+        own = read(self) or _NO_TIME
         if (
             pausing_rank is None
             or pausing_rank is self

@@ -1,9 +1,10 @@
 """Adds each snapshot's difference from the last to counters that belong to the daemon."""
 
 from perfd.accounting._state.process import Process
+from perfd.accounting._windows.phase_times import as_shown
 from perfd.accounting._windows.window import WorkInterval
 from perfd.accounting.views import Counters, RankCounters
-from perfd.protocol import ACTIVITIES, TimeSpent
+from perfd.protocol import ACTIVITIES, PASSES, TimeSpent
 
 
 class CounterDeltas:
@@ -16,6 +17,7 @@ class CounterDeltas:
         self._baseline: TimeSpent | None = None
         self._counted = dict.fromkeys(ACTIVITIES, 0.0)  # since the baseline
         self._compute_seconds = self._data_seconds = 0.0
+        self._phase_seconds: dict[str, float] | None = {}  # None until a baseline is known
 
     @classmethod
     def from_baseline(cls, process: Process) -> "CounterDeltas":
@@ -26,6 +28,7 @@ class CounterDeltas:
         deltas._charged_ahead_seconds = process.idle_seconds if process.is_halted else 0.0
         deltas._baseline = process.times
         deltas.count_rank(process, RankCounters())
+        deltas._phase_seconds = None
         return deltas
 
     def times_since_baseline(self, process: Process) -> TimeSpent | None:
@@ -46,14 +49,28 @@ class CounterDeltas:
                 self._counted[activity] = seconds
 
     def count_rank(self, process: Process, counters: RankCounters) -> None:
-        if (compute := process.snapshot.compute) is not None:
-            new = max(compute.seconds - self._compute_seconds, 0)
+        compute, phases = process.snapshot.compute, process.snapshot.phases
+        passes = sum(phases.seconds.get(name, 0) for name in PASSES) if phases else 0
+        if compute is not None or passes:
+            new = max((compute.seconds if compute else passes) - self._compute_seconds, 0)
             counters.compute_seconds = (counters.compute_seconds or 0) + new
             self._compute_seconds += new
         if process.times is not None and process.times.data:
             new = max(process.times.data - self._data_seconds, 0)
             counters.data_seconds = (counters.data_seconds or 0) + new
             self._data_seconds += new
+
+    def count_phases(self, process: Process, counters: Counters, of_rank: RankCounters) -> None:
+        """Add the time by phase. If one has fallen, its counter waits until it is back."""
+        shown = as_shown(process.phases.seconds)
+        if (counted := self._phase_seconds) is None:
+            counted = self._phase_seconds = dict(shown)
+        local, own = counters.phase_seconds, of_rank.phase_seconds
+        for name, seconds in shown.items():
+            new = max(seconds - counted.get(name, 0), 0)
+            counted[name] = counted.get(name, 0) + new
+            local[name] = local.get(name, 0) + new * process.devices
+            own[name] = own.get(name, 0) + new
 
     def count_tokens(self, process: Process, counters: Counters) -> None:
         total, shared_by = process.snapshot.total, process.snapshot.shared_by

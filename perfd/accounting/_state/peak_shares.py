@@ -6,6 +6,7 @@ from typing import NamedTuple
 from perfd.accounting._state.attempts import RankProcess
 from perfd.accounting._windows.window import WorkInterval, per_second
 from perfd.accounting.views import Use
+from perfd.protocol import TimeSpent
 
 _ROUNDING = 1e-9
 
@@ -29,23 +30,27 @@ class PeakShares(NamedTuple):
     checkpoint_seconds: float = 0
 
 
-def peak_shares_of(process: RankProcess, to_world: float) -> PeakShares:
-    if process.times is None:
-        return PeakShares(untimed=1)
+def work_and_times(process: RankProcess) -> tuple[WorkInterval, TimeSpent]:
+    """Return a process's work since warm-up, and the time that it is divided by."""
     # Like the overall rates, it stops at the last step, unless that was followed by a hang.
     if process.has_ended_well or (process.has_ended and not process.is_halted):
         span = process.window.latest
-        times = process.with_peers_pauses(lambda each: each.window.latest.time_spent)
-        seconds = times.since_warmup
-    else:
-        span = process.timed
-        times = process.with_peers_pauses(lambda each: each.times)
-        if not process.is_halted:  # the step under way has not shown its work yet
-            times = replace(times, data=min(times.data, span.data_seconds), undecided=0)
-        seconds = times.since_warmup
+        return span, process.with_peers_pauses(lambda each: each.window.latest.time_spent)
+    span, times = process.timed, process.with_peers_pauses(lambda each: each.times)
+    if not process.is_halted:  # the step under way has not shown its work yet
+        times = replace(times, data=min(times.data, span.data_seconds), undecided=0)
+    return span, times
+
+
+def peak_shares_of(
+    process: RankProcess, to_world: float, span: WorkInterval, times: TimeSpent
+) -> PeakShares:
+    if process.times is None:
+        return PeakShares(untimed=1)
     if not process.has_rate:
         return PeakShares()
 
+    seconds = times.since_warmup
     scale = to_world / process.snapshot.shared_by
     peak = (process.peak_flops_per_second or 0) * to_world if span.flops_seconds else 0
     flops_scale = _to_whole(span, span.flops_seconds) * scale if peak else 0

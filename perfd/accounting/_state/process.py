@@ -4,12 +4,20 @@ import math
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from perfd.accounting._windows.phase_times import PhaseTimes
 from perfd.accounting._windows.stages import StageRates
 from perfd.accounting._windows.step_stats import StepStats
 from perfd.accounting._windows.throttling import Throttling
 from perfd.accounting._windows.window import SHORTEST_RATE_SECONDS, Window, WorkInterval
 from perfd.accounting.views import RunState
-from perfd.protocol import STALL_AFTER_SECONDS, START_LIMIT_SECONDS, PeakSource, Snapshot, TimedWork
+from perfd.protocol import (
+    PAUSE_LIMIT_SECONDS,
+    STALL_AFTER_SECONDS,
+    START_LIMIT_SECONDS,
+    PeakSource,
+    Snapshot,
+    TimedWork,
+)
 
 # A state that comes from the end of a `perfd run` command, and not from the process itself.
 Outcome = Literal["cancelled", "failed", "silent"]
@@ -21,7 +29,7 @@ class Limits:
 
     window: float = 30.0
     stall_after: float = STALL_AFTER_SECONDS
-    pause_limit: float = 900.0
+    pause_limit: float = PAUSE_LIMIT_SECONDS
     start_limit: float = START_LIMIT_SECONDS
     expire_after: float = 300.0
 
@@ -69,6 +77,7 @@ class Process:
         self.first_seen = now
         self.window = Window(limits.window)
         self.step_stats = StepStats(limits.window)
+        self.phases = PhaseTimes()
         self.stages = StageRates(limits.window, limits.stall_after)
         self.throttling = Throttling(limits.window, snapshot.interval_seconds)
         self.outcome: Outcome | None = None
@@ -85,6 +94,7 @@ class Process:
         if snapshot.late_warmup != self._late_warmup:
             self._late_warmup, seconds = snapshot.late_warmup, self._limits.window
             self.window, self.step_stats = Window(seconds), StepStats(seconds)
+            self.phases = PhaseTimes()
         self.all_timed = WorkInterval.of(snapshot.timed)  # for counters, which must never fall
         self.timed = self._after_warmup(self.all_timed)
         self.times = snapshot.spent
@@ -97,7 +107,9 @@ class Process:
         before = start if self.window.is_empty else self.window.latest
         self.window.extend(start, end)
         self.new_steps = self.window.latest.since(before)  # that this snapshot has brought
-        self.step_stats.extend(self.window.latest, snapshot.compute, snapshot.shared_by)
+        self.step_stats.extend(
+            self.window.latest, snapshot.compute, snapshot.phases, snapshot.shared_by
+        )
         self.stages.update(snapshot)
         self.throttling.add(device_peak.throttled)
 
@@ -211,6 +223,12 @@ class Process:
     def pause_ended_at(self) -> float:
         since = self.snapshot.seconds_since_pause
         return float("-inf") if since is None else self.last_seen - since
+
+    @property
+    def in_long_phase_at(self) -> float:
+        """The latest time at which it was in a named phase or a compilation, within the limit."""
+        long = self.snapshot.long_phases
+        return -math.inf if long is None else self.last_seen - long.seconds_since
 
     def is_live(self, now: float) -> bool:
         if self.has_ended or self.outcome:

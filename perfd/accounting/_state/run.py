@@ -5,6 +5,7 @@ from collections import defaultdict
 from itertools import pairwise
 
 from perfd.accounting._state.attempts import Attempt, RankProcess
+from perfd.accounting._state.phases import RunPhases
 from perfd.accounting._state.process import Limits
 from perfd.accounting._state.redone_steps import MOST_ATTEMPTS, RedoneSteps
 from perfd.accounting._state.totals import (
@@ -39,6 +40,7 @@ class Run:
         self.least_restarts = 0  # that are known from elsewhere
         self.first_attempt_by_tag: dict[str, int] = {}
         self._limits = limits
+        self._phases = RunPhases(limits.window)
         self._attempt: Attempt | None = None
         self._reporting_attempt: Attempt | None = None  # the latest in which a rank has reported
         self._latecomers: Attempt | None = None
@@ -114,7 +116,9 @@ class Run:
         attempt.note(process)
         if not process.unreadable_count_variables:
             process.deltas.count_tokens(process, self.counters)
+        self._phases.add(process)
         process.deltas.count_rank(process, self.rank_counters[process.rank])
+        process.deltas.count_phases(process, self.counters, self.rank_counters[process.rank])
         # A rank that leaves the reporting to others would be starting for good.
         if process.times is not None and (process.has_reported or not attempt.reporters):
             times = process.with_peers_pauses(lambda each: each.deltas.times_since_baseline(each))

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from perfd.accounting._state.attempts import RankProcess
-from perfd.accounting._state.peak_shares import PeakShares, peak_shares_of
+from perfd.accounting._state.peak_shares import PeakShares, peak_shares_of, work_and_times
+from perfd.accounting._state.phase_sums import PhaseSums, add_phase_sums, phase_sums_of
 from perfd.accounting._windows.window import per_second
 from perfd.accounting.views import Rates
 
@@ -59,15 +60,21 @@ class Share(NamedTuple):
     sums: Sums = Sums()
     split: PeakShares = PeakShares()
     carried: Carried = Carried()
+    phases: PhaseSums = PhaseSums()
 
     def negated(self) -> "Share":
-        sums, split, carried = ([-value for value in part] for part in self)
-        return Share(Sums(*sums), PeakShares(*split), Carried(*carried))
+        sums, split, carried = ([-value for value in part] for part in self[:3])
+        return Share(Sums(*sums), PeakShares(*split), Carried(*carried), self.phases.negated())
 
 
 def add_up(shares: Iterable[Share]) -> Share:
-    sums, splits, carried = zip(Share(), *shares, strict=True)
-    return Share(Sums(*_columns(sums)), PeakShares(*_columns(splits)), Carried(*_columns(carried)))
+    sums, splits, carried, phases = zip(Share(), *shares, strict=True)
+    return Share(
+        Sums(*_columns(sums)),
+        PeakShares(*_columns(splits)),
+        Carried(*_columns(carried)),
+        add_phase_sums(phases),
+    )
 
 
 def as_one(earlier: Share, later: Share) -> Share:
@@ -85,7 +92,7 @@ def as_one(earlier: Share, later: Share) -> Share:
     sums = both.sums._replace(
         inexact=both.sums.inexact + are_two, merged_attempts=both.sums.merged_attempts + are_two
     )
-    return Share(sums, both.split, carried)
+    return Share(sums, both.split, carried, both.phases)
 
 
 def _columns(rows: Iterable[tuple[float, ...]]) -> Iterable[float]:
@@ -96,6 +103,8 @@ class Total(NamedTuple):
     sums: Sums = Sums()
     split: PeakShares = PeakShares()
     latest_split: PeakShares = PeakShares()  # of the newest attempt that has reported
+    phases: PhaseSums = PhaseSums()
+    latest_phases: PhaseSums = PhaseSums()
     trained_tokens: float = 0
     trained_flops: float | None = None
     is_estimated: bool = False
@@ -124,6 +133,8 @@ def total_of(attempts: Sequence[Share], ranks: int) -> Total:
         sums=whole.sums,
         split=whole.split,
         latest_split=reported[-1].split if reported else PeakShares(),
+        phases=whole.phases,
+        latest_phases=reported[-1].phases if reported else PhaseSums(),
         trained_tokens=tokens,
         trained_flops=None if lacks_flops else flops or None,
         is_estimated=is_estimated or parts > 1,
@@ -146,10 +157,12 @@ def share_of(process: RankProcess, *, is_lost: bool) -> Share:
     if process.is_ambiguous:
         return Share(Sums(inexact=1))
     to_world = process.world_devices / (process.devices * process.reporters)
+    span, times = work_and_times(process)
     return Share(
         _sums(process, to_world, is_inexact),
-        peak_shares_of(process, to_world),
+        peak_shares_of(process, to_world, span, times),
         _carried(process, is_inexact),
+        phase_sums_of(process, times),
     )
 
 

@@ -3,7 +3,16 @@
 from dataclasses import fields
 from operator import attrgetter, ge, le
 
-from perfd.protocol import Snapshot, TimedWork, Work
+from perfd.protocol import (
+    MAX_AMOUNT,
+    MAX_PHASE_NAME,
+    MAX_SECONDS,
+    OTHER_CAUSES,
+    Phases,
+    Snapshot,
+    TimedWork,
+    Work,
+)
 
 _WORK = tuple(field.name for field in fields(Work))
 _TIMED = (*_WORK, "seconds", "steps")
@@ -35,6 +44,8 @@ def check_alone(snapshot: Snapshot) -> None:
         raise InvalidSnapshotError("shared_by", 'must be 1 when scope is "job"')
     if snapshot.stages and len({stage.name for stage in snapshot.stages}) < len(snapshot.stages):
         raise InvalidSnapshotError("stages", "must differ in name")
+    if snapshot.phases is not None:
+        _check_phases(snapshot.phases)
     timed, last_step = snapshot.timed, snapshot.last_step
     has_work = snapshot.total.tokens or snapshot.total.flops or (timed and timed.seconds)
     if has_work and snapshot.seconds_since_report is None:
@@ -50,6 +61,19 @@ def check_alone(snapshot: Snapshot) -> None:
             raise InvalidSnapshotError("timed", "is required with last_step")
         _check_timed("last_step.end", last_step.end, "timed", timed, _TIMED)
         _check_timed("last_step.start", last_step.start, "last_step.end", last_step.end, _TIMED)
+
+
+def _check_phases(phases: Phases) -> None:
+    for field in ("seconds", "during_data_seconds"):
+        for name, seconds in getattr(phases, field).items():
+            if not 0 < len(name) <= MAX_PHASE_NAME or name in OTHER_CAUSES:
+                problem = f"must have names of 1 to {MAX_PHASE_NAME} characters, other than "
+                raise InvalidSnapshotError(f"phases.{field}", problem + " and ".join(OTHER_CAUSES))
+            if not 0 <= seconds <= MAX_SECONDS:
+                raise InvalidSnapshotError(f"phases.{field}", f"must be from 0 to {MAX_SECONDS:g}")
+    if any(step.steps < 1 or min(step) < 0 or max(step) > MAX_AMOUNT for step in phases.steps):
+        problem = f"must have at least one step each, and numbers from 0 to {MAX_AMOUNT:g}"
+        raise InvalidSnapshotError("phases.steps", problem)
 
 
 def _check_timed(

@@ -10,6 +10,7 @@ from perfd.accounting._state.peak_shares import (
 )
 from perfd.accounting._state.roster import Roster
 from perfd.accounting._state.totals import Total, overall_rates
+from perfd.accounting._summary.phases import Breakdown, breakdown, losses
 from perfd.accounting._summary.rates import live_rates
 from perfd.accounting._summary.reasons import (
     ABOVE_PEAK,
@@ -32,6 +33,7 @@ _DAY_SECONDS = 86_400
 class Live(NamedTuple):
     rates: Rates
     peak_share_ratio: dict[Use, float] | None
+    breakdown: Breakdown
     absent: dict[str, Reason]  # by field name
 
 
@@ -42,7 +44,7 @@ def live_and_overall(roster: Roster, total: Total, withheld: Withheld) -> tuple[
     never_timed = None if total.sums.seconds >= SHORTEST_RATE_SECONDS else too_soon
     absent = _reasons(rates, withheld.everything or never_timed, withheld)
     live = _live(roster, total, withheld, absent.get("mfu_ratio"))
-    return live, _overall(roster, total, rates, absent)
+    return live, _overall(roster, total, rates, absent, withheld)
 
 
 def _live(roster: Roster, total: Total, withheld: Withheld, no_mfu: Reason | None) -> Live:
@@ -55,12 +57,18 @@ def _live(roster: Roster, total: Total, withheld: Withheld, no_mfu: Reason | Non
     gone = None if roster.live else no_live_rank(roster.state)
     early = None if has_rate else TOO_SHORT if total.sums.steps else TOO_EARLY
     absent = _reasons(rates, withheld.everything or gone or early, withheld)
-    return Live(rates, _shares(total.latest_split, no_mfu, absent), absent)
+    peak_shares = _shares(total.latest_split, no_mfu, absent)
+    parts = breakdown(total.latest_phases, peak_shares, absent, withheld.everything)
+    return Live(rates, peak_shares, parts, absent)
 
 
-def _overall(roster: Roster, total: Total, rates: Rates, absent: dict[str, Reason]) -> Overall:
+def _overall(
+    roster: Roster, total: Total, rates: Rates, absent: dict[str, Reason], withheld: Withheld
+) -> Overall:
     sums, tokens, tokens_per_joule = total.sums, rates.tokens_per_second, None
     peak_shares = _shares(total.split, absent.get("mfu_ratio"), absent)
+    parts = breakdown(total.phases, peak_shares, absent, withheld.everything)
+    main_delay = roster.representative[0].attempt.waits.main_delay
     if sums.joules_with_tokens > 0 and tokens is not None:
         tokens_per_joule = sums.tokens_with_energy / sums.joules_with_tokens
     elif any(process.device_peak.uuids for process in roster.representative):
@@ -72,6 +80,8 @@ def _overall(roster: Roster, total: Total, rates: Rates, absent: dict[str, Reaso
         ),
         tokens_per_day=tokens and tokens * _DAY_SECONDS,
         peak_share_ratio=peak_shares,
+        **parts._asdict(),
+        losses=losses(total.phases, peak_shares, main_delay) if parts.phase_ratio else (),
         seconds=sums.seconds,
         energy_joules=sums.joules or None,
         tokens_per_joule=tokens_per_joule,

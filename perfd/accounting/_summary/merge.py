@@ -5,14 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 
 from perfd.accounting._incremental import run_to_end
-from perfd.accounting._kinds import KINDS
+from perfd.accounting._kinds import KINDS, SLOWDOWN
 from perfd.accounting._state.attempts import RankProcess
 from perfd.accounting._state.process import Limits, Outcome
+from perfd.accounting._state.roster import roster_of
 from perfd.accounting._state.run import Run
 from perfd.accounting._summary.ranks import with_findings
 from perfd.accounting._summary.run import build_run_view
+from perfd.accounting._windows.phase_times import PhaseTimes
 from perfd.accounting._windows.step_stats import StepSummary
 from perfd.accounting._windows.window import WorkInterval
+from perfd.accounting.findings import RunFacts, one_for_each_fault
 from perfd.accounting.views import Counters, RunView
 from perfd.protocol import PeakSource, Snapshot
 
@@ -48,6 +51,7 @@ class ProcessExport:
     is_after_forgotten_ones: bool
     outcome: Outcome | None = None
     excused_seconds: float = 0  # of the time since its latest snapshot
+    phases: PhaseTimes | None = None
 
 
 def sources_of(run: Run, now: float) -> list[ProcessExport]:
@@ -72,6 +76,7 @@ def sources_of(run: Run, now: float) -> list[ProcessExport]:
             is_after_forgotten_ones=has_forgotten_some,
             outcome=process.outcome,
             excused_seconds=max(process.excused_until - process.last_seen, 0),
+            phases=process.phases,
         )
         for process in processes
     ]
@@ -82,6 +87,7 @@ def _restored(source: ProcessExport, limits: Limits) -> RankProcess:
     process.first_seen = -source.first_heard_seconds_ago
     process.outcome = source.outcome
     process.excused_until = process.last_seen + source.excused_seconds
+    process.phases = source.phases or process.phases
     process.window.restore(*source.window)
     process.step_stats.restore(source.summaries)
     process.throttling.restore(source.throttling)
@@ -112,7 +118,10 @@ def merge_daemon_views(
         view = _with_the_past(view, parts, all(p.snapshot.resumed for p in newest))
     current = [part for part in parts if part.local_devices] or parts
     kept = {(f.kind, f.rank): f for p in current for f in p.findings if KINDS[f.kind].needs_history}
-    findings = (*view.findings, *kept.values())
+    findings = [*view.findings, *kept.values()]
+    if any(SLOWDOWN.name in finding.explains for part in current for finding in part.findings):
+        findings = [finding for finding in findings if finding.kind != SLOWDOWN.name]
+    findings = one_for_each_fault(findings, RunFacts(roster_of(run, 0.0), 0.0))
     own = {(rank.rank, rank.host): rank for part in current for rank in part.ranks}
     ranks = (
         replace(rank, stages=mine.stages, model_flops_total=mine.model_flops_total)
@@ -123,7 +132,7 @@ def merge_daemon_views(
     redone = [part.redone_steps for part in parts if part.redone_steps is not None]
     return replace(
         view,
-        findings=findings,
+        findings=tuple(findings),
         ranks=with_findings(tuple(ranks), findings),
         redone_steps=max(redone, default=None),
         counters=_summed([part.counters for part in parts]),
@@ -152,7 +161,7 @@ def _summed(parts: Sequence[Counters]) -> Counters:
     for part in parts:
         for name, amount in vars(part).items():
             if isinstance(amount, dict):
-                sums = total.device_seconds
+                sums = getattr(total, name)
                 sums.update({key: sums.get(key, 0) + seconds for key, seconds in amount.items()})
             elif amount is not None:
                 setattr(total, name, (getattr(total, name) or 0) + amount)

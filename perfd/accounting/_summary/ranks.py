@@ -10,6 +10,8 @@ from perfd.accounting._incremental import Incremental
 from perfd.accounting._state.attempts import RankProcess
 from perfd.accounting._state.data_waits import data_ratio
 from perfd.accounting._state.run import Run
+from perfd.accounting._summary.phases import in_order
+from perfd.accounting._windows.phase_times import as_shown, ratios
 from perfd.accounting.views import STATES, Finding, RankCounters, RankView, RecentSteps, RunState
 from perfd.protocol import Memory
 
@@ -69,6 +71,7 @@ def _rank_view(
     is_ticking = process.has_reported and not process.final_state
     sizes = _SIZES_OF(snapshot.memory) if is_live and snapshot.memory else ()
     memory = zip(_MEMORY_KINDS, sizes, strict=False)
+    by_phase = ratios(as_shown(process.phases.seconds))
     return RankView(
         rank=process.rank,
         state=state,
@@ -82,6 +85,8 @@ def _rank_view(
         model_flops_total=counters.model_flops,
         compute_seconds_total=counters.compute_seconds,
         data_seconds_total=counters.data_seconds,
+        phase_ratio=by_phase and in_order(by_phase),
+        phase_seconds_total=dict(counters.phase_seconds) or None,
         recent=recent,
         seconds_per_flop_to_median_ratio=speed and median and speed / median,
         memory_bytes={kind: size for kind, size in memory if size is not None},

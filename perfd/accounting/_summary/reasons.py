@@ -36,6 +36,22 @@ NO_STATE = Reason(
     "The run was restarted or resumed, and no state was loaded. Put perfd.client.state_dict() in "
     "its checkpoints, and pass it to load_state_dict().",
 )
+NO_PHASES = Reason(
+    "no_phases",
+    "No phase of the step is timed. perfd times them in PyTorch, under `perfd run`, attach() or "
+    "its callbacks. Elsewhere, mark them with perfd.client.phase().",
+)
+PHASES_OFF = Reason("phases_off", "PERFD_PHASES=0 has turned the timing of phases off.")
+SOME_PHASES = Reason(
+    "some_phases", "Only some of the ranks or attempts time their forward and backward passes."
+)
+NO_COMMON_STEP = Reason(
+    "no_common_step",
+    "The ranks have not timed a step in common, so the transfer cannot be told from waiting.",
+)
+UPDATE_ABOVE_PEAK = Reason(
+    "above_peak", "The FLOPs do not fit into the time outside named phases. One may hold training."
+)
 
 
 def no_live_rank(state: RunState) -> Reason:

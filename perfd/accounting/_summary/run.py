@@ -1,7 +1,7 @@
 """Builds a run's view. It withholds what cannot be trusted, and says why."""
 
+import copy
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 from perfd.accounting._incremental import Incremental
@@ -10,12 +10,13 @@ from perfd.accounting._state.attempts import RankProcess
 from perfd.accounting._state.roster import Roster, roster_of
 from perfd.accounting._state.run import Run
 from perfd.accounting._state.totals import Total
+from perfd.accounting._summary.comparable import compared_ranks
 from perfd.accounting._summary.figures import Live, live_and_overall
 from perfd.accounting._summary.goodput import Lifetime, lifetime_of
 from perfd.accounting._summary.ranks import rank_views
 from perfd.accounting._summary.rates import total_peak
-from perfd.accounting._summary.reasons import NO_STATE, TOO_EARLY, Withheld
-from perfd.accounting.findings import DetectorErrors, RunFacts, detect
+from perfd.accounting._summary.reasons import NO_STATE, TOO_EARLY, Reason, Withheld
+from perfd.accounting.findings import DetectorErrors, RunFacts, detect, one_for_each_fault
 from perfd.accounting.views import RunView
 
 _RANKS_PER_SLICE = 256
@@ -48,15 +49,22 @@ def build_run_view(
 
     live, overall = live_and_overall(roster, total, withheld)
     fields = _devices(roster) | _progress(roster, live, withheld) | _snapshots(roster, now)
-    fields |= _totals(roster, total, lifetime, withheld) | _absent(live, lifetime)
+    fields |= _totals(roster, total, lifetime, withheld)
     yield from _summarize_steps(roster)
 
     facts = RunFacts(roster, now, (live.rates if roster.live else overall).mfu_ratio)
     findings += detect(() if withheld.everything else _OTHER_KINDS, facts, errors)
+    findings = one_for_each_fault(findings, facts)
+    compared, why_not_all = (
+        (0, withheld.everything) if withheld.everything else compared_ranks(roster)
+    )
     ranks = (yield from rank_views(run, roster.ranks, findings, now)) if with_ranks else ()
     return RunView(
         **vars(live.rates),
         **fields,
+        **live.breakdown._asdict(),
+        **_absent(live, lifetime, why_not_all),
+        compared_ranks=compared,
         run=run.name,
         simulated=any(process.snapshot.simulated for process in run.unexpired(now)),
         state=roster.state,
@@ -66,7 +74,7 @@ def build_run_view(
         redone_steps=run.redone_steps(tag, restarts),
         findings=tuple(findings),
         overall=overall,
-        counters=replace(run.counters, device_seconds=dict(run.counters.device_seconds)),
+        counters=copy.deepcopy(run.counters),
         ranks=ranks,
     )
 
@@ -131,8 +139,10 @@ def _totals(roster: Roster, total: Total, lifetime: Lifetime, withheld: Withheld
     }
 
 
-def _absent(live: Live, lifetime: Lifetime) -> Fields:
+def _absent(live: Live, lifetime: Lifetime, not_compared: Reason | None) -> Fields:
     reasons = dict(live.absent)
+    if not_compared:
+        reasons["compared_ranks"] = not_compared
     if lifetime.goodput_ratio is None:
         reasons["goodput_ratio"] = lifetime.why_absent or TOO_EARLY
     return {

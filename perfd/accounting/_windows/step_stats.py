@@ -8,13 +8,14 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from perfd.accounting._windows.window import WorkInterval
-from perfd.protocol import Compute
+from perfd.protocol import Compute, Phases
 
 FEWEST_BLOCKS = 4
 _BLOCKS_PER_WINDOW = 16
 _RECENT_BLOCKS = 8  # at least, however long a step is
 _MOST_BLOCKS = 32
 _NO_COMPUTE = Compute(seconds=0)
+HOST_PHASES = ("gc", "optimizer", "rest")
 
 
 class _Columns(NamedTuple):
@@ -23,11 +24,14 @@ class _Columns(NamedTuple):
     seconds: Sequence[float]  # outside pauses and stalls
     paused_seconds: Sequence[float]
     data_seconds: Sequence[float]
+    steps: Sequence[float]
+    host_seconds: Sequence[float]  # in HOST_PHASES
+    communication_seconds: Sequence[float]
     compute_ratio: Sequence[float]
     # Logarithms. FLOPs are with padding and recomputation, and positions are tokens and padding.
     flops_per_step: Sequence[float]
     positions_per_step: Sequence[float]
-    seconds_per_flop: Sequence[float]  # inside compute()
+    seconds_per_flop: Sequence[float]  # in the passes, or else inside compute()
 
 
 _WIDTH = len(_Columns._fields)
@@ -66,6 +70,11 @@ class StepSummary(NamedTuple):
     data_ratio: float
     steady_data_ratio: float  # with its worst blocks left out
     steady_pause_ratio: float  # likewise, and of all the time
+    # Seconds in a step:
+    step_seconds: float = 0
+    host_seconds: float = 0
+    steady_host_seconds: float = 0
+    communication_seconds: float = 0
 
 
 class StepStats:
@@ -74,22 +83,28 @@ class StepStats:
     def __init__(self, window_seconds: float) -> None:
         self._window_seconds = window_seconds
         self._cells = array("d")  # a row of _Columns for each block
-        self._start: tuple[WorkInterval, Compute] | None = None
+        self._start: tuple[WorkInterval, Compute, float, float] | None = None
         self._cached: tuple[StepSummary, StepSummary] | None = None
         self._has_news = False
 
-    def extend(self, end: WorkInterval, compute: Compute | None, shared_by: int) -> None:
-        """Add a block if enough time has passed. `end` and `compute` are running totals."""
+    def extend(
+        self, end: WorkInterval, compute: Compute | None, phases: Phases | None, shared_by: int
+    ) -> None:
+        """Add a block if enough time has passed. The first three arguments are running totals."""
+        host = waited = 0.0
+        if phases and phases.passes:
+            compute, waited = phases.passes, phases.seconds.get("communication", 0)
+            host = sum(phases.seconds.get(name, 0) for name in HOST_PHASES)
         compute = compute or _NO_COMPUTE
         if self._start is None:
-            self._start = (end, compute)
-        start, compute_start = self._start
+            self._start = (end, compute, host, waited)
+        start, compute_start, host_start, waited_start = self._start
         if (
             end.seconds - start.seconds < self._window_seconds / _BLOCKS_PER_WINDOW
             or end.steps - start.steps < 1
         ):
             return
-        span, self._start = end.since(start), (end, compute)
+        span, self._start = end.since(start), (end, compute, host, waited)
         computed = (compute.flops - compute_start.flops) / shared_by
         computing = compute.flops_seconds - compute_start.flops_seconds
         flops = span.flops + span.padding_flops + span.recompute_flops
@@ -99,9 +114,9 @@ class StepStats:
         if seconds > 0:
             compute_ratio = speed * flops / seconds if speed else math.nan
             logs = (_log(flops / span.steps), _log(positions / span.steps), _log(speed))
-            self._cells.fromlist(
-                [seconds, span.paused_seconds, span.data_seconds, compute_ratio, *logs]
-            )
+            times = (seconds, span.paused_seconds, span.data_seconds)
+            by_phase = (max(host - host_start, 0), max(waited - waited_start, 0))
+            self._cells.fromlist([*times, span.steps, *by_phase, compute_ratio, *logs])
             del self._cells[: -_MOST_BLOCKS * _WIDTH]
             self._has_news = True
 
@@ -147,6 +162,8 @@ def _summarize(blocks: _Columns, spikes: int) -> StepSummary:
     waited, steady_seconds = _steady_sums(blocks.data_seconds, blocks.seconds, spikes)
     # One block more, since a peer that waits for these pauses may have reported first.
     paused, calm_seconds = _steady_sums(blocks.paused_seconds, blocks.seconds, spikes - 1)
+    host, steady_steps = _steady_sums(blocks.host_seconds, blocks.steps, spikes)
+    steps = sum(blocks.steps)
     return StepSummary(
         flops_per_step=Level.of(blocks.flops_per_step),
         positions_per_step=Level.of(blocks.positions_per_step),
@@ -155,4 +172,8 @@ def _summarize(blocks: _Columns, spikes: int) -> StepSummary:
         data_ratio=min(sum(blocks.data_seconds) / sum(blocks.seconds), 1),
         steady_data_ratio=min(waited / steady_seconds, 1),
         steady_pause_ratio=paused / (paused + calm_seconds),
+        step_seconds=sum(blocks.seconds) / steps,
+        host_seconds=sum(blocks.host_seconds) / steps,
+        steady_host_seconds=host / steady_steps,
+        communication_seconds=sum(blocks.communication_seconds) / steps,
     )

@@ -9,14 +9,16 @@ from collections.abc import Callable, Iterable
 
 from perfd._compat import forward
 from perfd.accounting import _kinds
-from perfd.accounting._kinds import KINDS, Kind
+from perfd.accounting._kinds import KINDS, MOST_OF_A_KIND, Kind
 from perfd.accounting.findings import (
     _ambiguous_scope,
+    _bottleneck,
     _duplicate_rank,
     _hung_rank,
     _imbalance,
     _implausible_mfu,
     _slow_device,
+    _slow_host,
     _slow_input,
     _slowdown,
     _stage_slowdown,
@@ -24,11 +26,11 @@ from perfd.accounting.findings import (
     _unknown_peak,
 )
 from perfd.accounting.findings._facts import RunFacts
+from perfd.accounting.findings._folding import one_for_each_fault
 from perfd.accounting.views import Finding
 
-__all__ = ["DetectorErrors", "RunFacts", "detect"]
+__all__ = ["DetectorErrors", "RunFacts", "detect", "one_for_each_fault"]
 
-MOST_OF_A_KIND = 16  # every reply to every rank holds them
 DETECTORS: dict[Kind, Callable[[RunFacts], list[Finding]]] = {
     _kinds.DUPLICATE_RANK: _duplicate_rank.find,
     _kinds.AMBIGUOUS_SCOPE: _ambiguous_scope.find,
@@ -36,9 +38,11 @@ DETECTORS: dict[Kind, Callable[[RunFacts], list[Finding]]] = {
     _kinds.IMPLAUSIBLE_MFU: _implausible_mfu.find,
     _kinds.HUNG_RANK: _hung_rank.find,
     _kinds.SLOW_DEVICE: _slow_device.find,
+    _kinds.SLOW_HOST: _slow_host.find,
     _kinds.SLOW_INPUT: _slow_input.find,
     _kinds.IMBALANCE: _imbalance.find,
     _kinds.THROTTLED: _throttled.find,
+    _kinds.BOTTLENECK: _bottleneck.find,
     _kinds.SLOWDOWN: _slowdown.find,
     _kinds.STAGE_SLOWDOWN: _stage_slowdown.find,
 }

@@ -104,7 +104,10 @@ def _place(process: RankProcess) -> str | None:
         return "a pause"
     if process.snapshot.inside_seconds < process.stall_limit_seconds:
         return None  # it may be just passing through, as a long gap ends
-    return {"data": "its loader", "compute": "compute()"}.get(process.snapshot.inside or "")
+    compute = (
+        "compute()" if process.snapshot.compute or not process.snapshot.phases else "the model"
+    )
+    return {"data": "its loader", "compute": compute}.get(process.snapshot.inside or "")
 
 
 def _at_step(process: RankProcess) -> str:

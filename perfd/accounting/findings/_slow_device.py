@@ -1,12 +1,15 @@
 """Finds ranks that take more time for each FLOP than their peers."""
 
-from perfd.accounting._kinds import SLOW_DEVICE
+from perfd.accounting._kinds import MOST_OF_A_KIND, SLOW_DEVICE
 from perfd.accounting._state.attempts import RankProcess
 from perfd.accounting._state.data_waits import pause_ratio
 from perfd.accounting._windows.step_stats import StepSummary
 from perfd.accounting.findings._facts import RunFacts
 from perfd.accounting.findings._peers import as_factor, peers_medians
 from perfd.accounting.views import Finding
+from perfd.protocol import PASSES
+
+_MOSTLY = 0.85
 
 
 def find(facts: RunFacts) -> list[Finding]:
@@ -21,19 +24,28 @@ def find(facts: RunFacts) -> list[Finding]:
         if is_clear
         # Longer sequences cost somewhat more per FLOP, and so do short ones.
         and ratio**2 >= work.get(process, (1,))[0]
-        # A collective inside compute() makes a rank look slow while it waits for a peer's loader.
+        # A collective that perfd cannot see makes a rank look slow while it waits for a peer.
         and busy[process] - peers_busy[process] >= SLOW_DEVICE.min_cost
     }
-    return [_finding(each, slow[each]) for each in sorted(slow, key=slow.__getitem__, reverse=True)]
+    worst_first = sorted(slow, key=slow.__getitem__, reverse=True)
+    return [_finding(facts, each, slow[each]) for each in worst_first[:MOST_OF_A_KIND]]
 
 
 def _busy_ratio(summaries: tuple[StepSummary, StepSummary]) -> float:
     """Return the share of its time that a rank spends on anything its peers may wait for."""
     recent, paused = summaries[0], pause_ratio(summaries)
-    return paused + (1 - paused) * ((recent.compute_ratio or 0) + recent.data_ratio)
+    host = recent.host_seconds / recent.step_seconds if recent.host_seconds else 0
+    return paused + (1 - paused) * ((recent.compute_ratio or 0) + recent.data_ratio + host)
 
 
-def _finding(process: RankProcess, ratio: float) -> Finding:
+def _slow_pass(facts: RunFacts, process: RankProcess) -> str | None:
+    """Return "forward" or "backward", if nearly all of the rank's extra time is in that pass."""
+    excess = {name: max(facts.excess(process, name), 0) for name in PASSES}
+    return next((name for name in PASSES if excess[name] > _MOSTLY * sum(excess.values())), None)
+
+
+def _finding(facts: RunFacts, process: RankProcess, ratio: float) -> Finding:
+    slow_pass = _slow_pass(facts, process)
     throttling = process.throttling.words
     advice = "Check its clocks, its power limit and what else runs on it, or replace the node."
     if throttling:
@@ -44,5 +56,7 @@ def _finding(process: RankProcess, ratio: float) -> Finding:
         kind=SLOW_DEVICE.name,
         rank=process.rank,
         message=f"{process.whereabouts} computes {as_factor(ratio)} slower than its peers"
-        f"{f' and is {throttling}' if throttling else ''}. {advice}",
+        f"{f' and is {throttling}' if throttling else ''}. "
+        f"{f'The extra time is in its {slow_pass} pass. ' if slow_pass else ''}{advice}",
+        cause=slow_pass,
     )

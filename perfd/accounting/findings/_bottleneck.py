@@ -1,0 +1,131 @@
+"""Finds the one avoidable cause that takes the most of a run's recent step time."""
+
+import statistics
+from collections.abc import Iterable
+
+from perfd.accounting._causes import (
+    GOOD_KERNELS_RATIO,
+    WAITING_ADVICE,
+    cause_of,
+    slow_kernel_seconds,
+)
+from perfd.accounting._kinds import BOTTLENECK
+from perfd.accounting._state.attempts import RankProcess
+from perfd.accounting.findings._facts import RunFacts
+from perfd.accounting.views import Finding
+from perfd.protocol import PASSES, PHASES
+
+_FEWEST_STEPS = 16  # so that one slow step is no bottleneck
+_MOVING_RATIO = 0.7  # of the mean wait. If every rank waits this long, no rank is at fault
+
+Shares = dict[RankProcess, dict[str, float]]
+
+
+def find(facts: RunFacts) -> list[Finding]:
+    ranks, summaries = facts.phases, facts.comparison.summaries
+    if not ranks or any(p.phases.work.steps < _FEWEST_STEPS or p not in summaries for p in ranks):
+        return []
+    shares = _of_the_usual_rank(ranks) | _of_the_slowest_rank(ranks) | _in_the_passes(ranks)
+    waits, main_delay = _waits(ranks), next(iter(ranks)).attempt.waits.main_delay
+    if main_delay == "gc" and "gc" in shares:  # each rank's collection stops all of them
+        shares["gc"] += waits.pop("waiting", 0)
+    shares |= waits
+    cause = max(shares, key=shares.__getitem__, default="")
+    if not BOTTLENECK.threshold <= shares.get(cause, 0) < 1:
+        return []
+
+    share, (subject, advice) = shares[cause], cause_of(cause)
+    owner = _only_rank_in(cause, ranks)
+    where = f" on rank {owner.rank}" if owner else ""
+    first = next(iter(ranks))
+    if cause == "waiting":
+        advice = WAITING_ADVICE[main_delay]
+    elif cause == "communication" and len(ranks) < first.snapshot.world_size:
+        advice += " A slower rank on another daemon would look the same here."
+    gain = _gain(ranks, cause, share) if facts.mfu_ratio is not None else ""
+    return [
+        Finding(
+            kind=BOTTLENECK.name,
+            rank=owner.rank if owner else None,
+            message=f"{subject}{where} takes {share:.0%} of the recent step time. {gain}{advice}",
+            cause=cause,
+            step_time_ratio=share,
+        )
+    ]
+
+
+def _column(ranks: Shares, name: str) -> list[float]:
+    return [shares.get(name, 0) for shares in ranks.values()]
+
+
+def _of_the_usual_rank(ranks: Shares) -> dict[str, float]:
+    """What only a few ranks spend in these is `slow_host`. Without passes, the rest is training."""
+    has_passes = all(shares.keys() & PASSES for shares in ranks.values())
+    names = ("optimizer", "gc", "bubble", *["rest"] * has_passes)
+    return {name: statistics.median_low(_column(ranks, name)) for name in names}
+
+
+def _long_phases(ranks: Shares) -> set[str]:
+    return {"compile"} | {name for shares in ranks.values() for name in shares.keys() - PHASES}
+
+
+def _of_the_slowest_rank(ranks: Shares) -> dict[str, float]:
+    """One rank may run these alone, while the others wait."""
+    return {name: max(_column(ranks, name)) for name in sorted(_long_phases(ranks))}
+
+
+def _only_rank_in(cause: str, ranks: Shares) -> RankProcess | None:
+    if len(ranks) < 2 or cause not in _long_phases(ranks):
+        return None
+    *_, second, first = sorted(ranks, key=lambda process: ranks[process].get(cause, 0))
+    return first if ranks[first][cause] > 2 * ranks[second].get(cause, 0) else None
+
+
+def _in_the_passes(ranks: Shares) -> dict[str, float]:
+    kernels, padding = [], []
+    for process, shares in ranks.items():
+        work, peak = process.phases.recent_work, process.peak_flops_per_second
+        if not work.has_all_flops:
+            return {}
+        flops = work.flops + work.padding_flops + work.recompute_flops
+        passes = sum(shares.get(name, 0) for name in PASSES)
+        needed = flops / process.snapshot.shared_by / _capacity([process]) if peak else 0
+        kernels.append(slow_kernel_seconds(passes, needed))
+        padding.append(passes * work.padding_flops / flops)
+    return {"kernels": statistics.median_low(kernels), "padding": statistics.fmean(padding)}
+
+
+def _waits(ranks: Shares) -> dict[str, float]:
+    """Return the transfer, and the waiting that moves between the ranks.
+
+    A rank that is always the last waits only for the transfer. It has a finding of its own.
+    """
+    least = min(ranks, key=lambda process: ranks[process].get("communication", 0))
+    transfer_seconds = least.attempt.waits.recent_transfer_seconds
+    if transfer_seconds is None:
+        return {}
+    times, waited = least.phases, ranks[least].get("communication", 0)
+    transfer = min(transfer_seconds * times.recent_work.steps / sum(times.recent.values()), waited)
+    waiting = statistics.fmean(_column(ranks, "communication")) - transfer
+    moves = waited - transfer >= _MOVING_RATIO * waiting
+    return {"communication": transfer, "waiting": waiting if moves else waited - transfer}
+
+
+def _capacity(processes: Iterable[RankProcess]) -> float:
+    return sum((p.peak_flops_per_second or 0) * sum(p.phases.recent.values()) for p in processes)
+
+
+def _gain(ranks: Shares, cause: str, share: float) -> str:
+    """Return the sentence on the MFU, which is that of the same steps as the share."""
+    capacity = _capacity(ranks)
+    if not (capacity and all(process.phases.recent_work.has_all_flops for process in ranks)):
+        return ""
+    mfu = sum(p.phases.recent_work.flops / p.snapshot.shared_by for p in ranks) / capacity
+    if mfu >= 1 - share:
+        return ""
+    fixed = f"At {GOOD_KERNELS_RATIO:.0%} of the peak" if cause == "kernels" else "Without it"
+    return f"{fixed}, MFU would rise from {_percent(mfu)} to {_percent(mfu / (1 - share))}. "
+
+
+def _percent(ratio: float) -> str:
+    return f"{ratio:.0%}" if ratio >= 0.1 else f"{100 * ratio:.2g}%"

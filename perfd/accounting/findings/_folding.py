@@ -1,0 +1,51 @@
+"""Leaves out the findings that another one explains, so that one fault gives one finding."""
+
+from dataclasses import replace
+
+from perfd.accounting import _kinds
+from perfd.accounting._windows.phase_times import ratios
+from perfd.accounting.findings._facts import RunFacts
+from perfd.accounting.views import Finding
+
+_SLOW_RANKS = (
+    *(_kinds.SLOW_DEVICE.name, _kinds.SLOW_HOST.name, _kinds.SLOW_INPUT.name),
+    *(_kinds.IMBALANCE.name, _kinds.THROTTLED.name),
+)
+_GROWTH_RATIO = 0.03  # of the step time
+
+
+def one_for_each_fault(findings: list[Finding], facts: RunFacts) -> list[Finding]:
+    """Return the findings, of which some now name others in `explains`."""
+    throttled = {each.rank for each in findings if each.kind == _kinds.THROTTLED.name}
+    slow = {each.rank for each in findings if each.kind == _kinds.SLOW_DEVICE.name}
+    kept = [
+        _explaining(each, _kinds.THROTTLED)
+        if each.kind == _kinds.SLOW_DEVICE.name and each.rank in throttled
+        else each
+        for each in findings
+        if each.kind != _kinds.THROTTLED.name or each.rank not in slow
+    ]
+    slowdown = next((each for each in kept if each.kind == _kinds.SLOWDOWN.name), None)
+    cause = next((each for each in kept if slowdown and _may_slow_a_run(each, facts)), None)
+    if slowdown is None or cause is None:
+        return kept
+    # The cause may be older than the slowdown, so the slowdown's evidence stays.
+    evidence = slowdown.message.partition(" Look for ")[0]
+    both = replace(_explaining(cause, _kinds.SLOWDOWN), message=f"{cause.message} {evidence}")
+    return [both if each is cause else each for each in kept if each is not slowdown]
+
+
+def _explaining(finding: Finding, kind: _kinds.Kind) -> Finding:
+    return replace(finding, explains=(*finding.explains, kind.name))
+
+
+def _may_slow_a_run(finding: Finding, facts: RunFacts) -> bool:
+    """A bottleneck does so only if its phase takes more of a step than it used to."""
+    if finding.kind != _kinds.BOTTLENECK.name:
+        return finding.kind in _SLOW_RANKS
+    phase = {"waiting": "communication", "kernels": "backward"}.get(finding.cause or "")
+    name = phase or finding.cause or ""
+    return any(
+        recent.get(name, 0) - (ratios(process.phases.seconds) or {}).get(name, 0) >= _GROWTH_RATIO
+        for process, recent in facts.phases.items()
+    )
