@@ -1,6 +1,7 @@
 """Plays a run through the client's recorder and the daemon's ledger, on a simulated clock."""
 
 from functools import partial
+from statistics import fmean
 
 from benchmarks.findings.runs import HANGS
 from perfd.accounting import Ledger, Limits
@@ -10,6 +11,7 @@ from perfd.client._environment.launchers import RankInfo
 from perfd.client._options import Options
 from perfd.client._recording.recorder import Recorder
 from perfd.devices.rating import DevicePeak
+from perfd.simulation._steps import play_step
 from perfd.simulation.timeline import Timeline
 
 LOOK_SECONDS = 5
@@ -23,7 +25,8 @@ _HOT = DevicePeak(**{**vars(_FINE), "throttled": frozenset({"sw_thermal"})})
 class Play:
     def __init__(self, run):
         self.run = run
-        self.sightings = []  # (time, findings as (kind, rank))
+        self.sightings = []  # (time, findings)
+        self.steps = []  # (the time of its end, its seconds by cause as a mean over the ranks)
         self.fault_from = self.fault_until = None
         self._timeline = timeline = Timeline()
         self._ledger = Ledger(Limits(), 0)
@@ -50,7 +53,7 @@ class Play:
 
     def _look(self):
         views = self._ledger.views(self._timeline.now)
-        found = {(finding.kind, finding.rank) for view in views for finding in view.findings}
+        found = [finding for view in views for finding in view.findings]
         self.sightings.append((self._timeline.now, found))
         return True
 
@@ -94,14 +97,35 @@ class Play:
 
     def _step(self, number, strength):
         parts, together = self.run.step(number, strength)
-        after = self._timeline.after
+        longest = max(part.busy for part in parts)
         for rank, part in zip(self._ranks.values(), parts, strict=True):
-            rank.begin_pause("data")
-            after(part.data, partial(rank.end_pause, "data"))
-            after(part.data, rank.begin_compute)
-            after(part.data + part.compute * self.run.marked_ratio, rank.end_compute)
-        self._wait(max(part.data + part.compute for part in parts) + together)
+            if self.run.has_phases:
+                self._play_phases(rank, part.seconds, longest - part.busy + together)
+            else:
+                self._play_blocks(rank, part)
+        self._wait(longest + together + 1e-9)
+        causes = {name: fmean(part.seconds[name] for part in parts) for name in parts[0].seconds}
+        causes |= {"communication": together, "waiting": longest - sum(causes.values())}
+        self.steps.append((self._timeline.now, causes))
         return dict(enumerate(part.work for part in parts))
+
+    def _play_phases(self, rank, seconds, waited):
+        """With several layers, a rank waits inside both passes, as under FSDP."""
+        layers, phases = self.run.layers, []
+        for name, part in seconds.items():
+            if name in ("forward", "backward") and layers > 1:
+                phases += [(name, part / layers), ("communication", waited / layers / 2)] * layers
+            else:
+                phases += [(name, part), ("communication", waited * (name == "backward"))]
+        play_step(self._timeline, rank, phases)
+
+    def _play_blocks(self, rank, part):
+        after, data = self._timeline.after, part.seconds["data"]
+        compute = sum(part.seconds[name] for name in ("gc", "forward", "backward"))
+        rank.begin_pause("data")
+        after(data, partial(rank.end_pause, "data"))
+        after(data, rank.begin_compute)
+        after(data + compute * self.run.marked_ratio, rank.end_compute)
 
     def _report(self, step, works):
         for rank, work in works.items():
@@ -112,9 +136,14 @@ class Play:
         ranks = list(self._ranks.values())[:markers]
         for rank in ranks:
             rank.begin_pause(name)
+        if markers and self.run.has_phases:  # the others wait for them
+            for rank in list(self._ranks.values())[markers:]:
+                play_step(self._timeline, rank, [("communication", seconds)])
         self._wait(seconds)
         for rank in ranks:
             rank.end_pause(name)
+        if not markers:
+            self.steps.append((self._timeline.now, {"rest": seconds}))
 
     def _hang(self, number):
         run = self.run

@@ -134,13 +134,60 @@ groups:
             )
           ) unless on (run) run:perfd_coverage:ratio > 1
 
+      # To a daemon, a wait for a slower rank on another node looks like communication. So that is
+      # the least that any daemon has, and waiting is what the other causes leave.
+      - record: run_cause:perfd_unused_known:ratio
+        expr: |
+          min by (run, cause) (
+            perfd_run_unused_ratio{cause="communication"} and ignoring (cause) perfd_local_devices > 0
+          )
+          or sum by (run, cause) (
+            perfd_run_unused_ratio{cause!~"communication|waiting"}
+            * ignoring (cause) group_left () perfd_local_peak_flops_per_second
+          ) / on (run) group_left () sum by (run) (
+            perfd_local_peak_flops_per_second and ignoring (cause) perfd_run_unused_ratio
+          )
+
+      - record: run_cause:perfd_unused:ratio
+        expr: |
+          (
+            run_cause:perfd_unused_known:ratio
+            or label_replace(
+              clamp_min(
+                1 - sum by (run) (run_use:perfd_peak_used:ratio)
+                - sum by (run) (run_cause:perfd_unused_known:ratio), 0
+              ) and on (run) perfd_run_unused_ratio{cause="waiting"},
+              "cause", "waiting", "", ""
+            )
+          ) unless on (run) run:perfd_coverage:ratio > 1
+
+      - record: run_phase:perfd_phase:ratio
+        expr: |
+          sum by (run, phase) (perfd_run_phase_ratio * ignoring (phase) group_left () perfd_local_devices)
+            / on (run) group_left () (
+              sum by (run) (perfd_local_devices and ignoring (phase) perfd_run_phase_ratio) > 0
+            )
+          unless on (run) run:perfd_coverage:ratio > 1
+
+      # Communication is the bottleneck only if no live daemon of the run has less of it.
+      - record: run_cause:perfd_bottleneck:ratio
+        expr: |
+          min by (run, cause) (perfd_run_bottleneck_ratio and ignoring (cause) perfd_local_devices > 0)
+          unless (
+            group by (run, cause) (perfd_run_bottleneck_ratio{cause="communication"})
+            and on (run) (
+              perfd_local_devices > 0
+              unless ignoring (cause) perfd_run_bottleneck_ratio{cause="communication"}
+            )
+          )
+
       # The lowest is that of the daemon that knows of every pause.
       - record: run:perfd_goodput:ratio
         expr: |
           min by (run) (perfd_run_goodput_ratio and perfd_local_devices > 0)
           unless run:perfd_coverage:ratio > 1
 
-      # The next five compare each rank with the whole run, since a node that is slow throughout
+      # The next rules compare each rank with the whole run, since a node that is slow throughout
       # looks even to its own daemon. The peers' level is a quartile, so that half may be slow.
       # A rank is not slow if it only waits for a peer's loader, or has much longer sequences.
       - record: run_rank:perfd_slow_device:ratio
@@ -160,6 +207,26 @@ groups:
               quantile by (run) (0.25, perfd_rank_compute_seconds_per_flop) ^ 2
               / quantile by (run) (0.25, perfd_rank_step_flops)
             )
+          )
+
+      - record: run_rank:perfd_host:ratio
+        expr: |
+          sum by (run, rank) (rate(perfd_rank_phase_seconds_total{phase=~"gc|optimizer|rest"}[10m]))
+          and on (run, rank) perfd_rank_compute_ratio
+
+      - record: run_rank:perfd_communication:ratio
+        expr: |
+          sum by (run, rank) (rate(perfd_rank_phase_seconds_total{phase="communication"}[10m]))
+
+      # Its peers must really wait for it.
+      - record: run_rank:perfd_slow_host:ratio
+        expr: |
+          run_rank:perfd_host:ratio >= on (run) group_left () (
+            quantile by (run) (0.25, run_rank:perfd_host:ratio)
+            + clamp_min(quantile by (run) (0.25, run_rank:perfd_host:ratio) / 2, 0.1)
+          )
+          and run_rank:perfd_communication:ratio <= on (run) group_left () (
+            quantile by (run) (0.75, run_rank:perfd_communication:ratio) - 0.1 / 2
           )
 
       - record: run_rank:perfd_slow_input:ratio
@@ -232,8 +299,10 @@ groups:
                 perfd_run_finding{kind="slow_input", rank=""}
                 and on (run) quantile by (run) (0.25, perfd_rank_data_ratio) < 0.1
               )
+              unless (perfd_run_finding{kind="bottleneck"} unless on (run) run_cause:perfd_bottleneck:ratio)
             )
             or label_replace(run_rank:perfd_slow_device:ratio, "kind", "slow_device", "", "")
+            or label_replace(run_rank:perfd_slow_host:ratio, "kind", "slow_host", "", "")
             or label_replace(run_rank:perfd_slow_input:ratio, "kind", "slow_input", "", "")
             or label_replace(run_rank:perfd_imbalance:ratio, "kind", "imbalance", "", "")
             or label_replace(run_rank:perfd_throttled:ratio, "kind", "throttled", "", "")
@@ -390,6 +459,30 @@ groups:
           description: >-
             It takes more time for each FLOP, and every rank waits for it. Check its GPU's clocks and
             power limit, or replace its node.
+
+      - alert: PerfdSlowHost
+        expr: |
+          group by (run, rank) (run_rank_kind:perfd_finding:info{kind="slow_host"})
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The host of rank {{ $labels.rank }} holds up run {{ $labels.run }}"
+          description: >-
+            This rank spends more time than its peers in garbage collection, the optimizer or its own
+            code. Look at its phases, and at its node's CPUs.
+
+      # A bottleneck is a chance to save money, and no outage.
+      - alert: PerfdBottleneck
+        expr: |
+          run_cause:perfd_bottleneck:ratio
+        for: 10m
+        labels:
+          severity: info
+        annotations:
+          summary: "Run {{ $labels.run }} spends {{ $value | humanizePercentage }} of its step time on {{ $labels.cause }}"
+          description: >-
+            The finding in `perfd top` gives the MFU without this cause, and the usual fix.
 
       - alert: PerfdSlowInput
         expr: |

@@ -178,6 +178,8 @@ def _run(run: Seen, seen: Seen, console: Console, most: int | None) -> Iterator[
     rates, overall = (run, "") if run["local_devices"] else (run["overall"], " overall")
     mfu = one_line(f"MFU{overall} ", (percent(rates["mfu_ratio"], 1), "bold"))
     rest = one_line("  ", (or_unknown(figure, rates["tokens_per_second"]), "bold"), " tokens/s")
+    if run["update_mfu_ratio"] is not None:
+        mfu.append(f" ({percent(run['update_mfu_ratio'], 1)} in updates)")
     if run["eta_seconds"] is not None:
         rest.append(f"  ETA {duration(run['eta_seconds'])}")
     if run["goodput_ratio"] is not None:
@@ -187,6 +189,10 @@ def _run(run: Seen, seen: Seen, console: Console, most: int | None) -> Iterator[
     yield Text.assemble(mfu, (sparks and f" {sparks}", "steel_blue"), rest)
     if run["peak_share_ratio"]:
         yield from _split(run["peak_share_ratio"], console)
+    if run["unused_ratio"]:
+        yield _largest("Unused:", run["unused_ratio"], console)
+    if run["phase_ratio"]:
+        yield _largest("Step:", run["phase_ratio"], console)
 
     messages = [finding["message"] for finding in run["findings"]]
     for message in messages[:most]:
@@ -195,9 +201,24 @@ def _run(run: Seen, seen: Seen, console: Console, most: int | None) -> Iterator[
         yield Text(f"  and {len(messages) - most} more; see --once", "dim")
     if (why := rates["absent"].get("mfu_ratio")) and why not in messages:
         yield from _hanging("?", "blue", f"No MFU: {why}", console)
+    if run["local_devices"] and not run["compared_ranks"]:
+        why = run["absent"].get("compared_ranks")
+        if why and why not in messages and why != rates["absent"].get("mfu_ratio"):
+            yield from _hanging("?", "blue", why, console)
     if 0 < run["coverage_ratio"] < 1:
         heard = f"Scaled from the {run['local_devices']:,} of its devices that are heard."
         yield from _hanging("?", "blue", heard, console)
+
+
+def _largest(title: str, shares: dict[str, float], console: Console) -> Text:
+    """Return one line with as many of the largest shares as fit."""
+    line = one_line((title, "dim"))
+    for name, share in sorted(shares.items(), key=lambda each: -each[1]):
+        entry = Text(f"  {shortened(printable(name), 24)} {share:.1%}")
+        if share < 0.0005 or line.cell_len + entry.cell_len > console.width:
+            break
+        line.append(entry)
+    return line
 
 
 def _sparkline(points: list[Seen], now: float, room: int, console: Console) -> str:

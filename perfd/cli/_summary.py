@@ -22,8 +22,10 @@ _FROM_RUN = (
     "lifetime_seconds",
     "restarts",
     "redone_steps",
+    "compared_ranks",
     "findings",
 )
+_SHOWN_LOSSES, _LEAST_SHOWN_RATIO = 3, 0.02
 _ENDED = ("finished", "exited", "failed", "cancelled")
 _PEAK_SOURCES = {
     "client": "given by the trainer",
@@ -83,6 +85,8 @@ def _run_lines(run: dict[str, Any]) -> list[str]:
         rows["MFU"] = f"{figure(100 * run['mfu_ratio'])}%"
         if run["hfu_ratio"] > run["mfu_ratio"]:
             rows["MFU"] += f" (HFU {figure(100 * run['hfu_ratio'])}%)"
+        if update := run.get("update_mfu_ratio"):
+            rows["MFU"] += f"; {figure(100 * update)}% in the updates alone"
         if run["flops_source"] == "counted":
             rows["MFU"] += ", from counted FLOPs, which include padding and full attention"
     if run["tokens_per_second"] is not None:
@@ -113,6 +117,9 @@ def _run_lines(run: dict[str, Any]) -> list[str]:
 
     if run.get("peak_share_ratio"):
         rows["peak use"] = _parts(run["peak_share_ratio"])
+    for row, key in (("unused", "unused_ratio"), ("phases", "phase_ratio")):
+        if shares := run.get(key):
+            rows[row] = _parts(dict(sorted(shares.items(), key=lambda each: -each[1])))
     if run["goodput_ratio"] is not None:
         rows["goodput"] = _goodput(run)
 
@@ -134,9 +141,28 @@ def _run_lines(run: dict[str, Any]) -> list[str]:
     return [
         f"perfd: {run['run']} {ending}{step}{timed}",
         *(f"  {name:<10} {value}" for name, value in rows.items()),
+        *_loss_lines(run),
         *(f"  {'note':<10} {note}" for note in dict.fromkeys(notes)),
         *(f"  {'earlier':<10} {finding['message']}" for finding in run["earlier_findings"]),
     ]
+
+
+def _loss_lines(run: dict[str, Any]) -> list[str]:
+    """List the largest avoidable losses. A finding that gives the advice is not repeated."""
+    advised = {finding.get("cause") for finding in run["findings"]}
+    if any(finding["rank"] is not None for finding in run["findings"]):
+        advised.add("waiting")
+    lines = []
+    for loss in run.get("losses", ())[:_SHOWN_LOSSES]:
+        if loss["time_ratio"] >= _LEAST_SHOWN_RATIO:
+            mfu, name = loss["mfu_ratio"], loss["cause"]
+            gain = "" if mfu is None else f"; without it, MFU would be {figure(100 * mfu)}%"
+            advice = "See the note below." if name in advised else loss["advice"]
+            what = "slow kernels" if name == "kernels" else name
+            lines.append(
+                f"  {'loss':<10} {what}, {loss['time_ratio']:.0%} of the time{gain}. {advice}"
+            )
+    return lines
 
 
 def _goodput(run: dict[str, Any]) -> str:

@@ -107,6 +107,7 @@ def rank_table(rows: list[tuple[int, Seen, Seen]], seen: Seen, width: int) -> Gr
         "Step": [or_unknown(str, rank["step"]) if is_alone else "" for rank in ranks],
         "s/FLOP": ratios([rank["seconds_per_flop_to_median_ratio"] for rank in ranks]),
         "Data": ratios([rank["recent"]["data_ratio"] for rank in ranks]),
+        "Comm": ratios([(rank["phase_ratio"] or {}).get("communication") for rank in ranks]),
         "Trouble": [Text(", ".join(r["findings"]).replace("_", " "), "yellow") for r in ranks],
     }
     return _table(columns, width)

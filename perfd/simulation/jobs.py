@@ -11,11 +11,12 @@ from perfd.client._options import Options
 from perfd.client._recording.checkpoint import SavedState
 from perfd.client._recording.recorder import Recorder
 from perfd.protocol import Ending, Status
+from perfd.simulation._steps import play_step
 from perfd.simulation.cluster import Cluster
 from perfd.simulation.hardware import HOLDING, IDLE, WAITING, Card, Load, Node
 
 _STARTUP_SECONDS = 5.0
-_JITTER = 0.01  # of the step time
+_JITTER = _REST = 0.01  # of the step time
 _RESIDENT_BYTES = 6 * 2**30
 _ITEMS_PER_SECOND = (400, 20)  # of tokenizing, at its start and at its end
 
@@ -31,7 +32,10 @@ class Recipe:
     recompute_ratio: float = 0.0  # of the model's FLOPs
     utilization_ratio: float = 0.98
     # Shares of the step:
-    compute_ratio: float = 0.3  # the forward pass
+    compute_ratio: float = 0.28  # the forward pass. The backward pass takes twice as long
+    optimizer_ratio: float = 0.05
+    generation_ratio: float = 0.0
+    gc_ratio_by_rank: Mapping[int, float] = field(default_factory=dict)
     data_ratio: float = 0.01
     data_ratio_by_rank: Mapping[int, float] = field(default_factory=dict)
     work_by_rank: Sequence[float] = ()  # where it is uneven; their mean is 1
@@ -164,20 +168,30 @@ class Job:
     def _begin_step(self) -> None:
         recipe, after = self._recipe, self._cluster.timeline.after
         seconds = recipe.step_seconds * self._cluster.noise.uniform(1 - _JITTER, 1 + _JITTER)
-        for rank, card in enumerate(self._cards):
-            recorder = self._ranks[card]
-            data = seconds * recipe.data_ratio_by_rank.get(rank, recipe.data_ratio)
-            compute = seconds * recipe.compute_ratio * self._work(rank) / card.clock_ratio
-            recorder.begin_pause("data")
-            after(data, partial(recorder.end_pause, "data"))
-            after(data, recorder.begin_compute)
-            after(data + compute, recorder.end_compute)
         slowest = min(card.clock_ratio for card in self._cards)  # every rank waits for it
+        for rank, card in enumerate(self._cards):
+            phases = ((name, seconds * share) for name, share in self._phases(rank, 1 / slowest))
+            play_step(self._cluster.timeline, self._ranks[card], phases)
         extra = recipe.recompute_ratio + recipe.padding_tokens / recipe.tokens
         hfu = recipe.mfu_ratio * (1 + extra) * slowest
         for card in self._cards:
             card.load = card.load._replace(tensor=min(hfu / card.clock_ratio, 1))
         after(seconds / slowest, partial(self._end_step, self._interruptions))
+
+    def _phases(self, rank: int, length: float) -> list[tuple[str, float]]:
+        """Return a rank's phases in a step of this length, all in units of the usual step."""
+        recipe, clock = self._recipe, self._cards[rank].clock_ratio
+        forward = recipe.compute_ratio * self._work(rank) / clock
+        own = {
+            "data": recipe.data_ratio_by_rank.get(rank, recipe.data_ratio),
+            "generation": recipe.generation_ratio / clock,
+            "gc": recipe.gc_ratio_by_rank.get(rank, 0),
+            "forward": forward,
+            "backward": 2 * forward,
+        }
+        waited = length - sum(own.values()) - recipe.optimizer_ratio - _REST
+        wait = "communication" if len(self._cards) > 1 else "rest"
+        return [*own.items(), (wait, waited), ("optimizer", recipe.optimizer_ratio)]
 
     def _end_step(self, began_after: int) -> None:
         if began_after == self._interruptions:

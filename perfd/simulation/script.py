@@ -20,11 +20,14 @@ _FINETUNE = Recipe(
     tokens=2400,
     padding_tokens=1600,
     utilization_ratio=0.71,
+    compute_ratio=0.18,
     data_ratio=0.03,
     data_ratio_by_rank={2: 0.4},
     work_by_rank=(0.8, 1.6, 0.8, 0.8),
 )
 _SMALL = Recipe(mfu_ratio=0.3, step_seconds=1, tokens=16384, utilization_ratio=0.9)
+_GRPO = replace(_SMALL, mfu_ratio=0.12, step_seconds=4, compute_ratio=0.1, generation_ratio=0.6)
+_COLLECTING = replace(_SMALL, mfu_ratio=0.24, compute_ratio=0.19, gc_ratio_by_rank={1: 0.3})
 _SAVE_SECONDS = 45
 
 
@@ -102,11 +105,13 @@ def _shared_node(cluster: Cluster, stamp: str) -> Iterator[Scene]:
     trial = Job(cluster, f"trial-{stamp}", other, _SMALL)
     yield Scene(4, "trial starts under `perfd run`", trial.start)
     yield Scene(8, "trial is cancelled, which raises no alert", trial.cancel)
+    grpo = Job(cluster, f"grpo-{stamp}", other, _GRPO)
+    yield from lifetime(grpo, 9, 24, "grpo", ", and spends most of each step on generation")
     twins = [Job(cluster, f"twins-{stamp}", cards, _SMALL) for cards in (pair, other)]
     yield from lifetime(twins[0], 23, 33, "twins", "")
     yield from lifetime(twins[1], 25, 31, "a second job named twins", "")
-    sweep = Job(cluster, f"sweep-{stamp}", pair, _SMALL)
-    yield Scene(36, "sweep starts", sweep.start)
+    sweep = Job(cluster, f"sweep-{stamp}", pair, _COLLECTING)
+    yield Scene(36, "sweep starts, and its rank 1 collects garbage in each step", sweep.start)
     yield Scene(47, "sweep is killed, without `perfd run`", sweep.kill)
     adapter = Job(cluster, f"adapter-{stamp}", other, _SMALL)
     yield Scene(32, "adapter tokenizes, ever more slowly", partial(adapter.start, 8 * 60))

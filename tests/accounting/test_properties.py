@@ -90,7 +90,7 @@ class UnreliableNetwork(RuleBasedStateMachine):
         expired = [each for each in ledger._processes.values() if each.has_expired(self.sim.now)]
         self.any_was_forgotten |= bool(ledger._tombstones or expired)
         counters = {k: v for view in views for k, v in vars(view.counters).items() if v is not None}
-        counters |= counters.pop("device_seconds", {})
+        counters |= counters.pop("device_seconds", {}) | counters.pop("phase_seconds", {})
         if not views:  # the run's series have ended; the next ones start anew
             self.in_forgotten_runs.update(self.counters)
         assert all(value >= self.counters.get(name, 0) for name, value in counters.items())

@@ -96,7 +96,9 @@ def test_a_finished_run_keeps_its_findings(sim):
 def test_a_hot_gpu_is_named_with_its_evidence(sim):
     ranks = on_gpus(sim, 4, hw_slowdown=True, hw_thermal=True)
     sim.lockstep(ranks, 60, compute=[0.15, 0.33, 0.15, 0.15], flops=4e13)
-    assert sim.findings() == {("slow_device", 1), ("throttled", 1)}
+    assert sim.findings() == {("slow_device", 1)}
+    assert sim.view().findings[0].explains == ("throttled",)
+    assert sim.scrape()("run_finding", kind="throttled", rank="1") == 1  # for older alerts
     assert message(sim, "slow_device").startswith(
         "Rank 1 on node0, GPU 3, computes 2.2 x slower than its peers and is thermally throttled. "
     )

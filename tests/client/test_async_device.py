@@ -191,7 +191,7 @@ def test_compute_under_graph_capture_or_a_stuck_device_is_left_out(sim, device):
         with compute():
             device.run(0.001)
     report(3, 10, 100)
-    assert len(_default.session.recorder._device_clock._waiting) <= MAX_WAITING
+    assert len(_default.session.recorder.device_clock._waiting) <= MAX_WAITING
     with compute():
         device.run(0.007)
     report(4, 10, 100)

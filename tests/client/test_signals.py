@@ -39,6 +39,7 @@ CALLS = {
     "init": lambda: perfd.client.init(total_steps=100, url="localhost"),
     "report": lambda: perfd.client.report(numpy.int64(7), torch.tensor(10), 1e9),
     "pause": lambda: in_a_block(perfd.client.pause("eval")),
+    "phase": lambda: in_a_block(perfd.client.phase("generation")),
     "timed": lambda: [*iter(perfd.client.timed(n for n in (1, 2)))],
     "compute": lambda: in_a_block(perfd.client.compute()),
     "progress": lambda: perfd.client.progress("map", numpy.int64(3), 10),
@@ -130,6 +131,7 @@ def test_no_exception_is_lost_and_no_snapshot_is_refused(
         sim.flush()  # raises if the daemon refuses a snapshot
         last = _default.session.recorder.snapshot()
         assert (last.pause_seconds, last.inside, last.dropped_counts) == (None, None, 0)
+        assert last.long_phases is None or last.long_phases.open_seconds is None
         assert last.spent.eval + last.spent.data <= before.eval + before.data + 0.61
         assert last.total.tokens - 10 * (4 + steps * (name != "init")) in (0, 10, 10 * steps)
     assert caplog.messages == []

@@ -27,6 +27,9 @@ SLICE = Slice(
 
 def golden_scrape():
     sim, uuid = Simulation(), FakeDriver.uuid
+    (grpo,) = sim.job(1, run="grpo")
+    sim.steps([grpo], 21, lambda *_: {"generation": 0.5, "forward": 0.125, "backward": 0.375})
+    grpo.end()
     throttled = {"sw_power_cap": True, "hw_thermal": False}
     sim.gpus = (
         Gpu(index=0, uuid=uuid(0), name=H100, up=True, readings=READINGS, throttled=throttled),

@@ -18,6 +18,8 @@ from perfd.metrics.catalog import Scrape
 from perfd.metrics.exposition import render
 from perfd.protocol import Ending
 from perfd.server.intake import parse_ending, parse_snapshot
+from perfd.simulation._steps import play_step
+from perfd.simulation.timeline import Timeline
 from tests.support.series import Series
 
 PEAK = 1e15  # of every device that a test does not name
@@ -161,6 +163,27 @@ class Simulation:
             self.wait(rest)
             for rank, amount in zip(ranks, columns[2], strict=True):
                 rank.report(rank.step + 1, tokens, amount)
+
+    def steps(self, ranks, steps, phases, *, transfer=0.0, flops=2e14, tokens=1000, **more):
+        """Each rank runs `phases(rank, step)`, a table of seconds, and then waits for the others.
+
+        `flops` is one value, or a function like `phases`.
+        """
+        for _ in range(steps):
+            timeline, began_at, step = Timeline(), self.now, ranks[0].step + 1
+            tables = [phases(number, step) for number in range(len(ranks))]
+            length = max(sum(table.values()) for table in tables) + transfer
+            for rank, table in zip(ranks, tables, strict=True):
+                waited = length - sum(table.values()) if len(ranks) > 1 else 0
+                play_step(timeline, rank.recorder, [*table.items(), ("communication", waited)])
+            timeline.after(length + 1, bool)
+            while timeline.next_at < length + 1:
+                self.wait(max(began_at + timeline.next_at - self.now, 0))
+                timeline.run_until(timeline.next_at)
+            for number, rank in enumerate(ranks):
+                rank.report(step, tokens, flops(number, step) if callable(flops) else flops, **more)
+        for rank in ranks:
+            rank.send()
 
     def flush(self):
         for rank in self.ranks:

@@ -140,6 +140,11 @@ def numbers(
     """The parts of a whole across the page, one for each value of `label`."""
     panel = number(title, description, query, unit, decimals=1, legend=f"{{{{{label}}}}}", width=24)
     panel.orientation(c.VizOrientation.VERTICAL).color_mode(c.BigValueColorMode.VALUE).height(4)
+    return coloured(panel, colours)
+
+
+def coloured(panel: _Builder, colours: Mapping[str, str]) -> _Builder:
+    """Give the series of these names their colours."""
     for name, colour in colours.items():
         style = d.DynamicConfigValue("color", {"mode": "fixed", "fixedColor": colour})
         panel.override_by_name(name, [style])

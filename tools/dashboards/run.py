@@ -267,8 +267,9 @@ def _ranks() -> list[object]:
     return [
         table(
             "Ranks",
-            "The ranks that are heard now, with their first GPU. Time per FLOP is that inside "
-            "compute(), over the median rank's.",
+            "The ranks that are heard now, with their first GPU. Time per FLOP is that of the "
+            "forward and backward passes, divided by the median rank's. The rank that the others "
+            "wait for has the least communication.",
             Column("Rank", label="rank", unit="none", width=70),
             Column("Host", label="host", width=150),
             Column("Node", label="instance", opens="node", width=150),
@@ -283,6 +284,12 @@ def _ranks() -> list[object]:
             ),
             Column("Time per FLOP", query=mine(slowness), unit="percentunit", decimals=0),
             own("Data wait", "data_ratio", "percentunit"),
+            Column(
+                "Communication",
+                query=mine("max by (rank) (run_rank:perfd_communication:ratio)"),
+                unit="percentunit",
+                decimals=0,
+            ),
             own("FLOPs per step", "step_flops", "sishort", 1),
             own("Peak memory", 'memory_bytes{kind="peak"}', "bytes", 1),
             reading("Utilization", "utilization_ratio", "percentunit"),
@@ -322,9 +329,11 @@ def build() -> Dashboard:
     run = panels.variable("run", "Run", "label_values(perfd_local_devices, run)")
     parts = [
         spending.split(),
+        spending.unused(),
         *_headlines(),
         _findings(),
         spending.time_by_activity(),
+        *spending.phases(),
         *_history(),
         *energy.of_the_run(),
         *spending.lifetime(),

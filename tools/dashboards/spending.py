@@ -1,6 +1,6 @@
 """The Run dashboard's panels on where the peak and the time go."""
 
-from tools.dashboards.panels import FEW_POINTS, Line, chart, number, numbers
+from tools.dashboards.panels import FEW_POINTS, Line, chart, coloured, number, numbers
 from tools.dashboards.promql import KNOWS_THE_LIFETIME, OF_THE_LAST_ATTEMPT
 from tools.dashboards.promql import of_one_run as mine
 
@@ -16,6 +16,17 @@ _COLOURS = {
     **dict.fromkeys(("stalled", "restart"), "red"),
     "startup": "super-light-blue",
     "unused": "#8e8e9a",
+}
+_PHASE_COLOURS = {
+    "data": "orange",
+    "forward": "light-green",
+    "backward": "dark-green",
+    "optimizer": "yellow",
+    "communication": "blue",
+    "waiting": "super-light-blue",
+    "gc": "red",
+    "compile": "purple",
+    **dict.fromkeys(("kernels", "rest"), "#8e8e9a"),
 }
 
 
@@ -39,8 +50,8 @@ def split() -> object:
     ended = f"max by (use) ({_last('peak_share_ratio')} and on (instance) {daemon})"
     return numbers(
         "Where the peak goes",
-        "The peak since this attempt's warm-up, by use. Model is its MFU. Unused is the rest: slow "
-        "kernels, communication and waiting for peers. A run that has ended shows one daemon's.",
+        "The peak since this attempt's warm-up, by use. Model is its MFU. Unused is the rest, "
+        "which the next panel explains. A run that has ended shows one daemon's.",
         mine(
             f"""sort_desc(max by (use) (run_use:perfd_peak_share:ratio)
             or on () ({ended} unless on () run:perfd_coverage:ratio > 0))"""
@@ -49,6 +60,63 @@ def split() -> object:
         label="use",
         colours=_COLOURS,
     )
+
+
+def unused() -> object:
+    daemon = _best_informed("peak_share_ratio", "use")
+    ended = f"max by (cause) ({_last('unused_ratio')} and on (instance) {daemon})"
+    return numbers(
+        "Why the peak is unused",
+        "The unused share of the peak, by cause. Kernels is forward and backward time beyond what "
+        "the FLOPs need at the peak. Communication is the transfer, and waiting is the wait for "
+        "slower ranks. This is empty if the run does not time its phases.",
+        mine(
+            f"""sort_desc(max by (cause) (run_cause:perfd_unused:ratio)
+            or on () ({ended} unless on () run:perfd_coverage:ratio > 0))"""
+        ),
+        "percentunit",
+        label="cause",
+        colours=_PHASE_COLOURS,
+    )
+
+
+def phases() -> list[object]:
+    by_phase = "sum by (phase) (rate(perfd_local_phase_seconds_total[$__rate_interval]))"
+    shares = Line(mine(f"{by_phase} / on () group_left () (sum({by_phase}) > 0)"), "{{phase}}")
+    over_time = chart(
+        "Step time by phase",
+        "Each moment of a step belongs to one phase. Communication is only the time for which "
+        "compute waited on a collective or a peer.",
+        "percentunit",
+        shares,
+        stacked=True,
+        width=18,
+        height=7,
+    )
+    return [
+        coloured(over_time, _PHASE_COLOURS).max(1).max_data_points(FEW_POINTS),
+        number(
+            "MFU of updates",
+            "The MFU since warm-up, without pauses and named phases such as generation. This is "
+            "empty if the run has no named phase.",
+            mine("avg(perfd_run_update_mfu_ratio)"),
+            "percentunit",
+            decimals=1,
+            height=7,
+        ),
+        number(
+            "Ranks compared",
+            "The ranks whose speed perfd can compare. At 0, the lack of a finding does not mean "
+            "that all ranks are well. The daemon's page says why.",
+            mine(
+                """count(count by (rank) (perfd_rank_compute_seconds_per_flop)) > 1
+                or sum(perfd_local_compared_ranks and perfd_run_world_devices > 1)"""
+            ),
+            decimals=0,
+            colours=((None, "orange"), (2, "text")),
+            height=7,
+        ),
+    ]
 
 
 def _by_daemon(activities: str) -> str:

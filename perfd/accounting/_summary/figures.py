@@ -42,13 +42,16 @@ def live_and_overall(roster: Roster, total: Total, withheld: Withheld) -> tuple[
     rates = _without_mfu(overall_rates(total.sums), withheld)
     too_soon = TOO_SHORT if total.sums.steps else TOO_EARLY
     never_timed = None if total.sums.seconds >= SHORTEST_RATE_SECONDS else too_soon
-    absent = _reasons(rates, withheld.everything or never_timed, withheld)
-    live = _live(roster, total, withheld, absent.get("mfu_ratio"))
-    return live, _overall(roster, total, rates, absent, withheld)
+    no_rates = withheld.everything or never_timed
+    absent = _reasons(rates, no_rates, withheld)
+    live = _live(roster, total, withheld, no_rates, absent.get("mfu_ratio"))
+    return live, _overall(roster, total, rates, absent, no_rates)
 
 
-def _live(roster: Roster, total: Total, withheld: Withheld, no_mfu: Reason | None) -> Live:
-    """Return the live figures. `no_mfu` says why the run has no overall MFU, if it has none."""
+def _live(
+    roster: Roster, total: Total, withheld: Withheld, no_rates: Reason | None, no_mfu: Reason | None
+) -> Live:
+    """Return the live figures. The last two say why the run lacks those overall, if it does."""
     has_rate = any(process.has_rate for process in roster.live)
     is_preparing = roster.state == "starting" and not has_rate
     processes = [] if withheld.everything or is_preparing else roster.live
@@ -58,16 +61,16 @@ def _live(roster: Roster, total: Total, withheld: Withheld, no_mfu: Reason | Non
     early = None if has_rate else TOO_SHORT if total.sums.steps else TOO_EARLY
     absent = _reasons(rates, withheld.everything or gone or early, withheld)
     peak_shares = _shares(total.latest_split, no_mfu, absent)
-    parts = breakdown(total.latest_phases, peak_shares, absent, withheld.everything)
+    parts = breakdown(total.latest_phases, peak_shares, absent, no_rates)
     return Live(rates, peak_shares, parts, absent)
 
 
 def _overall(
-    roster: Roster, total: Total, rates: Rates, absent: dict[str, Reason], withheld: Withheld
+    roster: Roster, total: Total, rates: Rates, absent: dict[str, Reason], no_rates: Reason | None
 ) -> Overall:
     sums, tokens, tokens_per_joule = total.sums, rates.tokens_per_second, None
     peak_shares = _shares(total.split, absent.get("mfu_ratio"), absent)
-    parts = breakdown(total.phases, peak_shares, absent, withheld.everything)
+    parts = breakdown(total.phases, peak_shares, absent, no_rates)
     main_delay = roster.representative[0].attempt.waits.main_delay
     if sums.joules_with_tokens > 0 and tokens is not None:
         tokens_per_joule = sums.tokens_with_energy / sums.joules_with_tokens

@@ -7,6 +7,8 @@ const RANKS = 4;
 const [SPAN_SECONDS, STEP_SECONDS] = [600, 5];
 const UNKNOWN = "–";
 const STATES = document.body.dataset.states.split(" "); // worst first
+const COLOURED = new Set("data forward backward optimizer communication gc compile rest kernels waiting bubble".split(" "));
+const NAMED_COLOURS = 4;
 
 // As the terminal does: what a browser would hide or act on is spelt out.
 const printable = (text) =>
@@ -49,6 +51,7 @@ function headlines(run) {
   const [rates, suffix] = hasEnded ? [run.overall, ", overall"] : [run, ""];
   const figures = [
     [`MFU${suffix}`, percent(rates.mfu_ratio)],
+    ...(run.update_mfu_ratio === null ? [] : [["MFU of updates", percent(run.update_mfu_ratio)]]),
     [`Tokens/s${suffix}`, short(rates.tokens_per_second)],
     ["Step time", duration(rates.step_seconds)],
     ["ETA", duration(run.eta_seconds)],
@@ -58,18 +61,25 @@ function headlines(run) {
   return element("dl", "", pairs);
 }
 
-function split(shares) {
+// The user's own phases take a few colours in turn. Their names never enter a style.
+function colourOf(name, run) {
+  if (COLOURED.has(name)) return name;
+  const named = Object.keys(run.phase_ratio).filter((each) => !COLOURED.has(each));
+  return `named-${named.indexOf(name) % NAMED_COLOURS}`;
+}
+
+function split(title, shares, colour) {
   if (!shares) return null;
   const parts = Object.entries(shares).filter(([, share]) => share >= 0.0005);
   const coloured = (tag, use, grow) => {
     const made = element(tag);
-    made.style.background = `var(--${use})`;
+    made.style.background = `var(--${colour(use)})`;
     made.style.flexGrow = grow;
     return made;
   };
   const bar = element("div", "bar", parts.map(([use, share]) => coloured("div", use, share)));
   const legend = parts.map(([use, share]) => element("li", "", coloured("i", use, 0), `${use} ${percent(share)}`));
-  return [bar, element("ul", "legend", element("li", "soft", "Peak since warm-up"), legend)];
+  return [bar, element("ul", "legend", element("li", "soft", title), legend)];
 }
 
 function roundAbove(value) {
@@ -121,6 +131,7 @@ function ranks(run) {
     ["Step", "number wide", (rank) => whole(rank.step)],
     ["Time/FLOP", "number", (rank) => wholePercent(rank.seconds_per_flop_to_median_ratio)],
     ["Data wait", "number", (rank) => wholePercent(rank.recent.data_ratio)],
+    ["Communication", "number wide", (rank) => wholePercent(rank.phase_ratio?.communication)],
     ["Trouble", "", (rank) => element("span", "severity-1", kinds(rank))],
   ];
   const more = `The worst ${run.ranks.length} of ${whole(run.local_ranks)} ranks`;
@@ -141,6 +152,7 @@ function runCard(run, points, now) {
   ];
   const messages = run.findings.map((finding) => finding.message);
   const why = (run.local_devices ? run : run.overall).absent.mfu_ratio;
+  const isUncompared = ![undefined, why, ...messages].includes(run.absent.compared_ranks);
   const charts = [
     chart("MFU", points, "mfu_ratio", shortPercent, "model", now),
     chart("Tokens/s", points, "tokens_per_second", short, "checkpoint", now),
@@ -150,9 +162,12 @@ function runCard(run, points, now) {
     "run",
     element("div", "title", title),
     headlines(run),
-    split(run.peak_share_ratio),
+    split("Peak since warm-up", run.peak_share_ratio, (use) => use),
+    split("The unused part, by cause", run.unused_ratio, (cause) => colourOf(cause, run)),
+    split("Step time, by phase", run.phase_ratio, (phase) => colourOf(phase, run)),
     messages.map((message) => element("p", "finding", message)),
     Boolean(why) && !messages.includes(why) && element("p", "why", `No MFU: ${why}`),
+    isUncompared && element("p", "why", run.absent.compared_ranks),
     charts.some(Boolean) && element("div", "charts", charts),
     ranks(run),
   );
