@@ -280,6 +280,7 @@ class Phases(_Strict):
     during_data_seconds: dict[str, float] = _by_phase("The parts of those inside waits for data.")
     outside_update_seconds: float = _seconds("In named phases that hold no training pass.", 0)
     passes: Compute | None = described("Forward and backward time of the steps that had it.", None)
+    waited_steps: float = _amount("The steps that had any communication.")
     steps: tuple[StepTimes, ...] = described("The latest few.", (), max_length=MAX_STEP_TIMES)
 
 

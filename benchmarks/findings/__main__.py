@@ -49,7 +49,8 @@ def is_real(play, moment, cause):
     steps = [causes for ended_at, causes in play.steps if ended_at <= moment]
     part = whole = 0
     for count, causes in enumerate(reversed(steps), 1):
-        part, whole = part + causes.get(cause, 0), whole + sum(causes.values())
+        part += causes.get(cause, 0) + causes.get(f"waiting for {cause}", 0)
+        whole += sum(causes.values()) - causes.get("waiting for gc", 0)
         if count >= FEWEST_STEPS and part >= REAL_SHARE * whole:
             return True
     return False

@@ -106,7 +106,9 @@ class Play:
         self._wait(longest + together + 1e-9)
         causes = {name: fmean(part.seconds[name] for part in parts) for name in parts[0].seconds}
         causes |= {"communication": together, "waiting": longest - sum(causes.values())}
-        self.steps.append((self._timeline.now, causes))
+        # One rank's collection stops all of them.
+        stopped = min(max(part.seconds["gc"] for part in parts) - causes["gc"], causes["waiting"])
+        self.steps.append((self._timeline.now, causes | {"waiting for gc": stopped}))
         return dict(enumerate(part.work for part in parts))
 
     def _play_phases(self, rank, seconds, waited):
@@ -129,7 +131,7 @@ class Play:
 
     def _report(self, step, works):
         for rank, work in works.items():
-            flops = work * 2e14 * self.run.step_seconds
+            flops = work * 4.5e14 * self.run.step_seconds
             self._ranks[rank].report((step, round(work * 4096), flops, 0, 0, 0, 0))
 
     def _pause(self, name, seconds, markers):

@@ -20,7 +20,11 @@ class RunPhases:
             own = work.time_spent
             times = process.with_peers_pauses(lambda each: own if each is process else each.times)
             process.phases = process.phases.after(
-                self._bounded(phases.seconds), work, own.step - times.step, self._window_seconds
+                self._bounded(phases.seconds),
+                work,
+                phases.waited_steps,
+                own.step - times.step,
+                self._window_seconds,
             )
         steps, latest = phases.steps, process.latest_step_times
         if new := steps[steps.index(latest) + 1 :] if latest in steps else steps:

@@ -24,13 +24,20 @@ class PhaseTimes:
     seconds: dict[str, float] = field(default_factory=dict)
     recent: dict[str, float] = field(default_factory=dict)
     recent_work: WorkInterval = _NO_WORK
+    recent_waited_steps: float = 0
     # As of the latest snapshot:
     sent: dict[str, float] = field(default_factory=dict)
     work: WorkInterval = _NO_WORK
+    waited_steps: float = 0
     removed_seconds: float = 0
 
     def after(
-        self, sent: dict[str, float], work: WorkInterval, not_steps: float, window_seconds: float
+        self,
+        sent: dict[str, float],
+        work: WorkInterval,
+        waited_steps: float,
+        not_steps: float,
+        window_seconds: float,
     ) -> "PhaseTimes":
         """Add a snapshot. Of the time in `sent`, the daemon knows `not_steps` to be no steps."""
         new = {name: max(seconds - self.sent.get(name, 0), 0) for name, seconds in sent.items()}
@@ -41,12 +48,15 @@ class PhaseTimes:
         age = sum(new.values()) / fading_seconds(window_seconds, work)
         kept, weight = math.exp(-age), -math.expm1(-age) / age if age else 1
         recent_work = zip(self.recent_work, work.since(self.work), strict=True)
+        new_steps = max(waited_steps - self.waited_steps, 0)
         return PhaseTimes(
             seconds=_mixed(self.seconds, 1, new, 1),
             recent=_mixed(self.recent, kept, new, weight),
             recent_work=WorkInterval._make([a * kept + b * weight for a, b in recent_work]),
+            recent_waited_steps=self.recent_waited_steps * kept + new_steps * weight,
             sent=sent,
             work=work,
+            waited_steps=waited_steps,
             removed_seconds=self.removed_seconds + removed,
         )
 

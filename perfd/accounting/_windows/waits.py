@@ -49,6 +49,11 @@ class Waits:
     def main_delay(self) -> str:
         return max(self.delays, key=self.delays.__getitem__)
 
+    def share_of(self, reason: str) -> float:
+        """Return the share of the recent waiting that has this reason."""
+        whole = sum(max(delay, 0) for delay in self.delays.values())
+        return max(self.delays[reason], 0) / whole if whole else 0
+
     def add(self, steps: Iterable[StepTimes], ranks: int, fading_steps: float) -> None:
         """Add one rank's new steps. `ranks` is the number of ranks that report."""
         if ranks > self._ranks:  # the earlier figures lacked a rank

@@ -26,10 +26,11 @@ def find(facts: RunFacts) -> list[Finding]:
     if not ranks or any(p.phases.work.steps < _FEWEST_STEPS or p not in summaries for p in ranks):
         return []
     shares = _of_the_usual_rank(ranks) | _of_the_slowest_rank(ranks) | _in_the_passes(ranks)
-    waits, main_delay = _waits(ranks), next(iter(ranks)).attempt.waits.main_delay
-    if main_delay == "gc" and "gc" in shares:  # each rank's collection stops all of them
-        shares["gc"] += waits.pop("waiting", 0)
-    shares |= waits
+    first = next(iter(ranks))
+    shares |= _waits(ranks)
+    if waiting := shares.get("waiting"):  # each rank's collection stops all of them
+        for_gc = waiting * first.attempt.waits.share_of("gc")
+        shares |= {"gc": shares["gc"] + for_gc, "waiting": waiting - for_gc}
     cause = max(shares, key=shares.__getitem__, default="")
     if not BOTTLENECK.threshold <= shares.get(cause, 0) < 1:
         return []
@@ -37,9 +38,8 @@ def find(facts: RunFacts) -> list[Finding]:
     share, (subject, advice) = shares[cause], cause_of(cause)
     owner = _only_rank_in(cause, ranks)
     where = f" on rank {owner.rank}" if owner else ""
-    first = next(iter(ranks))
     if cause == "waiting":
-        advice = WAITING_ADVICE[main_delay]
+        advice = WAITING_ADVICE[first.attempt.waits.main_delay]
     elif cause == "communication" and len(ranks) < first.snapshot.world_size:
         advice += " A slower rank on another daemon would look the same here."
     gain = _gain(ranks, cause, share) if facts.mfu_ratio is not None else ""
@@ -105,7 +105,9 @@ def _waits(ranks: Shares) -> dict[str, float]:
     if transfer_seconds is None:
         return {}
     times, waited = least.phases, ranks[least].get("communication", 0)
-    transfer = min(transfer_seconds * times.recent_work.steps / sum(times.recent.values()), waited)
+    transfer = min(
+        transfer_seconds * times.recent_waited_steps / sum(times.recent.values()), waited
+    )
     waiting = statistics.fmean(_column(ranks, "communication")) - transfer
     moves = waited - transfer >= _MOVING_RATIO * waiting
     return {"communication": transfer, "waiting": waiting if moves else waited - transfer}

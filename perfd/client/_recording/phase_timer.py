@@ -1,11 +1,10 @@
 """Adds up a rank's step time by phase, from the marks of its clock. Time is an argument."""
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from perfd.client._recording.phase_clock import REST, Marks
-from perfd.client._recording.sampling import is_chosen, smoothed
-from perfd.protocol import MAX_STEP_TIMES, PASSES, PHASES, Activity, Compute, Phases, StepTimes
+from perfd.client._recording.single_steps import SingleSteps, Times
+from perfd.protocol import PASSES, PHASES, Activity, Compute, Phases
 
 Key = tuple[str, str]  # a scope, which is "data" inside a wait for data, and a phase
 Seconds = dict[Key, float]
@@ -26,17 +25,28 @@ class Report(NamedTuple):
     is_on_a_device: bool
 
 
-class _Step(NamedTuple):
-    """The sums that become a StepTimes."""
+class _Updates(NamedTuple):
+    """The optimizer's steps since the latest report. Some loops report only now and then."""
 
-    after: int | None = None
-    seconds: float = 0
-    communication: float = 0
-    passes: float = 0
-    data: float = 0
-    gc: float = 0
-    flops: float = 0
-    is_whole: bool = True
+    number: int = 0
+    has_backward: bool = False  # since the latest
+    latest: Seconds | None = None  # the seconds up to that one
+    earlier: Seconds | None = None
+
+    def after(self, name: str, seconds: Seconds) -> "_Updates":
+        """Take note that a backward pass begins, or the optimizer after one."""
+        if name == "backward":
+            return _Updates(self.number, True, self.latest, self.earlier)
+        return _Updates(self.number + 1, False, dict(seconds), self.latest)
+
+    def last_of(self, steps: int) -> Times | None:
+        """Return the times between the last two, if there was one for each of these steps."""
+        if steps != self.number or self.latest is None or self.earlier is None:
+            return None
+        return Times.of({key: part - self.earlier.get(key, 0) for key, part in self.latest.items()})
+
+
+_NO_UPDATES = _Updates()
 
 
 class PhaseTimer:
@@ -51,19 +61,19 @@ class PhaseTimer:
         self._open: Seconds = {}
         self._collecting: Seconds = {}  # the host's time in the collector
         self._is_sampled = True
+        self._updates = _NO_UPDATES
         # On an accelerator:
         self._mix: Seconds = {}  # of the latest sampled steps
         self._usual: Seconds = {}  # each phase's latest time without a long collection
         self._passes = _NO_PASSES
-        self._step, self._step_seconds = _Step(), 0.0
-        self._steps: tuple[StepTimes, ...] = ()
+        self._steps = SingleSteps()
 
     def advance(self, marks: Marks | None, activity: Activity | None, until: float) -> None:
         """Add the time up to one of the trainer's calls. `activity` is the pause that it was in."""
         seconds, collecting = dict(self._open), self._collecting
         phase, since, gc_seconds = self._phase, self._since, self._gc_seconds
         began_in, is_sampled = phase, self._is_sampled
-        last = (phase, until, marks.gc_seconds if marks else gc_seconds, None)
+        last = (REST, until, marks.gc_seconds if marks else gc_seconds, None)
         for following, at, gc_total, moment in (*marks.marks, last) if marks else (last,):
             if moment is not None:
                 is_sampled &= moment.is_exact and moment.at is not None
@@ -76,6 +86,8 @@ class PhaseTimer:
                 seconds[key] = seconds.get(key, 0.0) + at - since
                 if gc_total > gc_seconds:
                     collecting = {**collecting, key: collecting.get(key, 0) + gc_total - gc_seconds}
+            if following[1] == ("optimizer" if self._updates.has_backward else "backward"):
+                self._updates = self._updates.after(following[1], seconds)
             self._phase, phase, since, gc_seconds = phase, following, at, gc_total
         self._open, self._collecting = seconds, collecting
         self._since, self._gc_seconds = since, gc_seconds
@@ -97,9 +109,25 @@ class PhaseTimer:
             _move_to_gc(seconds, collecting)
         if report.is_warm:
             self.totals = _added(self.totals, seconds)
-            self._add_to_the_step(report, _by_name(seconds), is_sampled)
+            self._add_to_the_step(report, Times.of(seconds, report.flops), is_sampled)
         else:
-            self._step = _Step(report.step)
+            self._steps = SingleSteps(after=report.step)
+        self._updates = _NO_UPDATES
+
+    def _add_to_the_step(self, report: Report, times: Times, is_sampled: bool) -> None:
+        if is_sampled and (times.passes or self._passes.seconds):
+            before = self._passes
+            self._passes = Compute(
+                seconds=before.seconds + times.passes,
+                flops=before.flops + times.flops,
+                flops_seconds=before.flops_seconds + (times.passes if times.flops else 0),
+            )
+        self._steps = steps = self._steps.plus(times, is_sampled=is_sampled)
+        # In a burst of reports, only the first has any passes.
+        has_run = (steps.times or times).passes or not self._passes.seconds
+        if report.step != steps.after and has_run:
+            last = self._updates.last_of((report.step or 0) - (steps.after or 0))
+            self._steps = steps.ended(report.step, self._interval_seconds, last)
 
     def _idle_in(self, collecting: Seconds, seconds: Seconds) -> Seconds:
         """Return how long the device stood idle during the collections.
@@ -129,41 +157,6 @@ class PhaseTimer:
             divided |= {k: taken * v / whole for k, v in mix.items()} or {(scope, scope): taken}
         return divided
 
-    def _add_to_the_step(self, report: Report, seconds: dict[str, float], is_sampled: bool) -> None:
-        get, step = seconds.get, self._step
-        passes = get("forward", 0.0) + get("backward", 0.0)
-        if is_sampled and (passes or self._passes.seconds):
-            before = self._passes
-            self._passes = Compute(
-                seconds=before.seconds + passes,
-                flops=before.flops + report.flops,
-                flops_seconds=before.flops_seconds + (passes if report.flops else 0),
-            )
-        self._step = step = _Step(
-            step.after,
-            step.seconds + sum(seconds.values()),
-            step.communication + get("communication", 0.0),
-            step.passes + passes,
-            step.data + get("data", 0.0),
-            step.gc + get("gc", 0.0),
-            step.flops + report.flops,
-            step.is_whole and is_sampled,
-        )
-        # In a burst of reports, only the first has any passes.
-        if report.step != step.after and (step.passes or not self._passes.seconds):
-            self._end_step(step, report.step)
-
-    def _end_step(self, step: _Step, number: int | None) -> None:
-        """Keep so many steps that two snapshots in a row have about the same half of them."""
-        share = self._step_seconds * MAX_STEP_TIMES / (2 * self._interval_seconds) or 1
-        self._step, self._step_seconds = _Step(number), smoothed(self._step_seconds, step.seconds)
-        if number is None or step.after is None or number < step.after:
-            return
-        if step.is_whole and step.communication and is_chosen(step.after, share):
-            times = [round(each, 6) for each in step[2:6]]  # to keep the snapshot short
-            kept = StepTimes._make((step.after, number - step.after, *times, step.flops))
-            self._steps = (*self._steps, kept)[-MAX_STEP_TIMES:]
-
     def since(self, earlier: Seconds, step_seconds: float, data_seconds: float) -> Phases:
         """Return the time since the totals were `earlier`. `step_seconds` leaves out the data."""
         totals = {key: max(value - earlier.get(key, 0), 0) for key, value in self.totals.items()}
@@ -178,7 +171,8 @@ class PhaseTimer:
             during_data_seconds=in_data,
             outside_update_seconds=sum(s for key, s in totals.items() if key[0] not in updates),
             passes=self._passes if self._passes.seconds else None,
-            steps=self._steps,
+            waited_steps=self._steps.waited_steps,
+            steps=self._steps.kept,
         )
 
 
@@ -189,7 +183,7 @@ def _added(totals: Seconds, more: Seconds) -> Seconds:
     return totals
 
 
-def _by_name(seconds: Mapping[Key, float]) -> dict[str, float]:
+def _by_name(seconds: Seconds) -> dict[str, float]:
     by_name: dict[str, float] = {}
     for (_, name), part in seconds.items():
         by_name[name] = by_name.get(name, 0.0) + part
