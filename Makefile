@@ -38,7 +38,8 @@ sweep: $(VENV)/installed
 	$(BIN)/python -m tests.sweep
 
 # Every benchmark runs, and the status says whether any has missed a target.
-BENCHMARKS ?= training_step client daemon growth fleet flops_batch trainer_callback plain_loop
+BENCHMARKS ?= training_step client daemon growth fleet flops_batch trainer_callback plain_loop \
+  phases
 bench: $(VENV)/installed
 	$(BIN)/pip install --quiet --editable '.[bench]'
 	@sh tests/support/get-prometheus.sh $(BIN)

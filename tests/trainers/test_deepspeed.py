@@ -9,6 +9,7 @@ from pytest import approx
 
 from tests.loops.reference import torchs_count
 from tests.loops.scripts.common import STEPS
+from tests.loops.test_faults import PEAK_TFLOPS, share, waiting_for
 from tests.support.processes import ROOT, run
 from tests.trainers.conftest import programs_of
 
@@ -44,6 +45,8 @@ def test_zero(under_perfd, tmp_path, stage, name):
     assert summary["trained_flops"] == approx(expected, rel=0.01)
     assert summary["lifetime_seconds"]["checkpoint"] > 0
     assert "no MFU" not in output
+    phases = ("forward", "backward", "optimizer", "communication")
+    assert min(summary["phase_ratio"][name] for name in phases) > 0.01
 
     (alone := tmp_path / "alone").mkdir()
     path = f"{programs_of('deepspeed')}{os.pathsep}{os.environ['PATH']}"
@@ -57,3 +60,16 @@ def test_a_checkpoint_carries_the_totals(under_perfd):
     second, _ = under_perfd("deepspeed", *COMMAND, 2, "gpt", "resume", **VARIABLES)
     assert (second["step"], second["restarts"]) == (2 * STEPS, 1)
     assert second["trained_tokens"] == 2 * first["trained_tokens"]
+
+
+@pytest.mark.parametrize("stage", ["2", "3"])
+def test_a_slow_rank_is_named_and_its_peers_wait_is_timed(under_perfd, tmp_path, stage):
+    command = [*COMMAND[:-1], "tests.trainers.with_zero_fault", stage]
+    summary, _ = under_perfd("deepspeed", *command, **VARIABLES, PERFD_PEAK_TFLOPS=PEAK_TFLOPS)
+    expected = share(records(tmp_path), waiting_for("passes"))
+    print(f"waiting is {summary['unused_ratio']['waiting']:.1%}, and {expected:.1%} by its clock")
+    assert summary["unused_ratio"]["waiting"] == approx(expected, abs=0.03)
+    named = [
+        (each["kind"], each["rank"]) for each in summary["findings"] if each["rank"] is not None
+    ]
+    assert named == [("slow_device", 1)]

@@ -22,10 +22,11 @@ class Times(NamedTuple):
         row = [sum(seconds.values()), 0, 0, 0, 0, flops]
         for (_, name), part in seconds.items():
             if column := _COLUMNS.get(name):
-                row[column] += part
+                row[column] += part or _INSTANT
         return tuple.__new__(cls, row)
 
 
+_INSTANT = 1e-9  # a device's events may give a wait of 0, which is still a wait
 _COLUMNS = {"communication": 1, "forward": 2, "backward": 2, "data": 3, "gc": 4}
 
 
