@@ -2,7 +2,10 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+
+import torch
 
 from perfd.integrations._torch import phases
 from perfd.integrations._tracking import Tracker
@@ -25,13 +28,20 @@ def name_phases(trainer: Any, tracker: Tracker) -> None:
                 tracker.patches.wrap(trainer, method, tracker.in_phase(name))
     engine = getattr(trainer, "vllm_generation", None)
     tracker.patches.wrap(engine, "sync_weights", tracker.in_phase("weight_sync"))
-    # DPO, KTO and distillation call their second model in the middle of the loss.
-    for method in ("_get_per_token_logps_and_entropies", "compute_loss"):
-        tracker.patches.wrap(trainer, method, _scoring)
+    # A model that runs without gradients in these is the reference, the old policy or a teacher.
+    for method in ("_get_per_token_logps_and_entropies", "_get_last_hidden_state"):
+        tracker.patches.wrap(trainer, method, partial(_scoring, tracker))
+    tracker.patches.wrap(trainer, "compute_loss", _computing_the_loss)
 
 
-def _scoring(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A model that runs here without gradients is the reference, the old policy or a teacher."""
+def _scoring(tracker: Tracker, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if torch.is_grad_enabled():
+        return method(*args, **kwargs)
+    return tracker.in_phase("reference")(method, *args, **kwargs)
+
+
+def _computing_the_loss(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """DPO and KTO call their reference model here, with no method of its own."""
     earlier = phases.state.without_gradients
     try:
         phases.state.without_gradients = "reference"

@@ -31,7 +31,7 @@ from perfd.server.settings import Settings
 __all__ = ["LIMITS", "SNAPSHOT_RESULTS", "App", "create_app"]
 
 LIMITS = (
-    *("body", "nesting", "name", "stages", "uuids", "runs", "ranks", "memory"),
+    *("body", "nesting", "name", "stages", "phases", "uuids", "runs", "ranks", "memory"),
     *("connections", "headers", "pipelined", "slow_sender", "slow_reader", "buffers"),
 )
 

@@ -87,5 +87,6 @@ def _parse(body: bytes, validate: Callable[[bytes], _Body]) -> _Body:
     elif errors[0]["type"] == "string_too_long":
         limit = "name"
     elif errors[0]["type"] == "too_long":
-        limit = "stages" if field == "stages" else "uuids"
+        part = field.partition(".")[0]
+        limit = part if part in ("stages", "phases") else "uuids"
     raise RequestError(422 if field else 400, detail, field or None, limit)

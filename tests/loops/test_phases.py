@@ -229,6 +229,13 @@ def test_a_python_subclass_of_torchs_work_is_left_alone(loop):
     assert Plain().wait.__func__ is dist.Work.wait
 
 
+def test_a_groups_methods_still_look_like_methods(loop, group):
+    """DeepSpeed reads their names."""
+    method = dist.group.WORLD.allreduce
+    assert (method.__self__, method.__name__) == (dist.group.WORLD, "allreduce")
+    assert method.__qualname__ == dist.ProcessGroup.allreduce.__qualname__
+
+
 def test_collectives_compile_into_one_graph_and_nothing_compiles_again(loop, device, group):
     graphs = []
 

@@ -117,11 +117,13 @@ class _Method:
     """
 
     def __init__(self, kind: type, method: Any, around: hooks.Around) -> None:
-        self._kind, self._method, self._around = kind, method, around
+        self._kind, self._method = kind, method
+        # A real function with the method's names: DeepSpeed reads them.
+        self._wrapper = hooks.wrapping(method.__get__(None, kind), around)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        bound = self._method.__get__(instance, owner)
-        return functools.partial(self._around, bound) if type(instance) is self._kind else bound
+        chosen = self._wrapper if type(instance) is self._kind else self._method
+        return chosen.__get__(instance, owner)
 
 
 def _wrap_methods(kind_name: str, names: tuple[str, ...], around: hooks.Around) -> None:

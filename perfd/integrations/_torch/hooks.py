@@ -153,7 +153,7 @@ def prepare(_: object = None) -> None:
         return
     importlib.import_module("torch._dynamo")  # every optimizer imports it too
     state.has_prepared = True
-    skip_frames(untraced, _call_module, _run_backward, _run_graph, wrap(_State, "", _run_graph))
+    skip_frames(untraced, _call_module, _run_backward, _run_graph, wrapping(None, _run_graph))
     graphs = importlib.import_module("torch._dynamo.output_graph")
     wrap(graphs.OutputGraph, "call_user_compiler", _compile)
     wrap(importlib.import_module("torch._dynamo.convert_frame"), "_compile", _without_counters)
@@ -164,18 +164,22 @@ def _without_counters(function: Any, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
 
-def wrap(owner: Any, name: str, around: Around) -> Any:
-    """Have `around(function, *args, **kwargs)` called in a function's place, for good."""
-    function: Any = getattr(owner, name, None)
+def wrapping(function: Any, around: Around) -> Any:
+    """Return a function that looks like this one, and calls `around(function, ...)`."""
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return around(function, *args, **kwargs)
 
     wrapper.perfd_around = around  # type: ignore[attr-defined]
-    if function is not None and getattr(function, "perfd_around", None) is not around:
-        setattr(owner, name, wrapper)
     return wrapper
+
+
+def wrap(owner: Any, name: str, around: Around) -> None:
+    """Have `around(function, *args, **kwargs)` called in a function's place, for good."""
+    function = getattr(owner, name, None)
+    if function is not None and getattr(function, "perfd_around", None) is not around:
+        setattr(owner, name, wrapping(function, around))
 
 
 def watch_backward_passes() -> None:
