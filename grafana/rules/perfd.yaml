@@ -169,17 +169,14 @@ groups:
             )
           unless on (run) run:perfd_coverage:ratio > 1
 
-      # Communication is the bottleneck only if no live daemon of the run has less of it.
+      # If only some daemons of a run name one of these four causes, the fault is a slow node.
       - record: run_cause:perfd_bottleneck:ratio
         expr: |
           min by (run, cause) (perfd_run_bottleneck_ratio and ignoring (cause) perfd_local_devices > 0)
-          unless (
-            group by (run, cause) (perfd_run_bottleneck_ratio{cause="communication"})
-            and on (run) (
-              perfd_local_devices > 0
-              unless ignoring (cause) perfd_run_bottleneck_ratio{cause="communication"}
-            )
-          )
+          unless count by (run, cause) (
+            perfd_run_bottleneck_ratio{cause=~"communication|gc|optimizer|rest"}
+            and ignoring (cause) perfd_local_devices > 0
+          ) < on (run) group_left () count by (run) (perfd_local_devices > 0)
 
       # The lowest is that of the daemon that knows of every pause.
       - record: run:perfd_goodput:ratio

@@ -106,7 +106,7 @@ def _shared_node(cluster: Cluster, stamp: str) -> Iterator[Scene]:
     yield Scene(4, "trial starts under `perfd run`", trial.start)
     yield Scene(8, "trial is cancelled, which raises no alert", trial.cancel)
     grpo = Job(cluster, f"grpo-{stamp}", other, _GRPO)
-    yield from lifetime(grpo, 9, 24, "grpo", ", and spends most of each step on generation")
+    yield from lifetime(grpo, 9, 14, "grpo", ", and spends most of each step on generation")
     twins = [Job(cluster, f"twins-{stamp}", cards, _SMALL) for cards in (pair, other)]
     yield from lifetime(twins[0], 23, 33, "twins", "")
     yield from lifetime(twins[1], 25, 31, "a second job named twins", "")

@@ -638,6 +638,42 @@ def a_node_waits_inside_compute_for_another_nodes_loader(fleet):
     fleet.findings(("slow_input", 0), ("slow_input", 1))
 
 
+PASSES = {"forward": 0.2, "backward": 0.4}
+
+
+@case(fires="PerfdSlowHost")
+def a_node_whose_ranks_all_collect_garbage(fleet):
+    collecting = {**PASSES, "gc": 0.3}
+    fleet.step_in_phases(16, fleet.start("aabb"), PASSES, PASSES, collecting, collecting)
+    fleet.records('perfd_run_finding{kind="slow_host"}', None)
+    fleet.findings(("slow_host", 2), ("slow_host", 3))
+    fleet.firing("PerfdSlowHost", "PerfdSlowHost")
+
+
+@case(quiet="PerfdSlowHost")
+def every_optimizer_is_slow(fleet):
+    fleet.step_in_phases(16, fleet.start("aabb"), {**PASSES, "optimizer": 0.35})
+    fleet.firing("PerfdBottleneck")
+
+
+@case(fires="PerfdBottleneck")
+def a_slow_network(fleet):
+    ranks = fleet.start("aabb")
+    fleet.step_in_phases(15, ranks, PASSES, transfer=0.375)
+    summary = "Run job spends 37.5% of its step time on communication"
+    fleet.says("PerfdBottleneck", summary, run="job", cause="communication")
+    fleet.step_in_phases(6, ranks, {"forward": 0.3, "backward": 0.6})
+    fleet.firing()
+
+
+@case(quiet="PerfdBottleneck")
+def one_node_waits_for_the_other_nodes_slow_gpus(fleet):
+    slow = {"forward": 0.3, "backward": 0.6}
+    fleet.step_in_phases(15, fleet.start("aabb"), PASSES, PASSES, slow, slow)
+    fleet.records('count by (run) (perfd_run_bottleneck_ratio{cause="communication"})', 1)
+    fleet.firing("PerfdSlowDevice", "PerfdSlowDevice")
+
+
 @case(fires="PerfdSlowInput")
 def a_node_with_a_slow_disk(fleet):
     fleet.wait(12, fleet.start("aab"), data=[0.02, 0.02, 0.3])

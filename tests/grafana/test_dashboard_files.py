@@ -95,8 +95,9 @@ def test_queries_use_exported_series_and_counters_only_under_rate_or_increase(bo
             # ECC errors matter until the reset that clears their count.
             is_counter = selector.name.endswith("_total") and "_ecc_" not in selector.name
             assert (function in ("rate", "increase")) == is_counter
-            if function == "rate":
-                assert parents[0].range.total_seconds() == 8869
+            if function == "rate":  # the rules compare ranks over ten minutes, in any range
+                is_the_rules = selector.name == "perfd_rank_phase_seconds_total"
+                assert parents[0].range.total_seconds() == (600 if is_the_rules else 8869)
 
 
 def test_the_run_dashboard_asks_only_about_its_run():

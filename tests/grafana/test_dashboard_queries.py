@@ -51,7 +51,8 @@ def test_every_query_returns_data(show, board, minute, span):
     for panel in page.board["panels"]:
         if board == "run" and show.is_central and panel["title"] in ENERGY:
             continue
-        if panel["title"].startswith("Preparation"):  # pretrain has none; see the adapter's test
+        # pretrain has none of these. See the tests of the adapter and of grpo.
+        if panel["title"].startswith(("Preparation", "MFU of updates")):
             continue
         for target, series in zip(panel["targets"], page.answers(panel), strict=True):
             if (panel["title"], target["refId"]) in NOT_SIMULATED:
@@ -61,7 +62,7 @@ def test_every_query_returns_data(show, board, minute, span):
 
 
 def test_the_variables_list_what_the_range_holds(show):
-    jobs = ("finetune", "adapter", "flaky", "fp8", "miscounted", "sweep", "trial", "twins")
+    jobs = ("finetune", "adapter", "flaky", "fp8", "grpo", "miscounted", "sweep", "trial", "twins")
     assert set(show("run", 3 * DAY, 7 * DAY).options("run")) == {PRETRAIN, *map(show.name, jobs)}
     page = show("node", 59)
     assert {f"simulated-node-{n}" for n in range(1, 5)} <= set(page.options("instance"))
@@ -94,6 +95,7 @@ def test_a_hang_reads_busy_and_does_nothing(show):
         cells(r, "Problem", "Run") for r in fleet.tables()["Runs that need attention"]
     ) == [
         ("a rank hangs", PRETRAIN),
+        ("has a bottleneck", show.name("finetune")),
         ("peak is unknown", show.name("fp8")),
         ("stalled", PRETRAIN),
         ("waits for data", show.name("finetune")),
@@ -175,6 +177,48 @@ def test_the_split_of_the_peak_leads_and_has_a_save_that_rank_0_alone_marked(sho
     assert at(53, stalled) == 0
 
 
+def test_a_healthy_runs_phases_and_the_causes_of_its_unused_peak(show):
+    page = show("run", 51, span=5)
+    phases = {"data": 0.01, "forward": 0.28, "backward": 0.56, "optimizer": 0.05}
+    phases |= {"communication": 0.09, "rest": 0.01}
+    drawn = page.lines("Step time by phase", by="phase")
+    assert {name: line[show.at(50)] for name, line in drawn.items()} == approx(phases, abs=0.005)
+    # The passes take 0.84, of which the FLOPs need 0.42 and a fifth more for recomputation.
+    causes = {
+        "kernels": 0.336,
+        "optimizer": 0.05,
+        "communication": 0.09,
+        "waiting": 0,
+        "rest": 0.01,
+    }
+    assert page.numbers("Why the peak is unused", "cause") == approx(causes, abs=0.005)
+    assert (page.number("Ranks compared"), page.number("MFU of updates")) == (24, None)
+
+
+def test_a_wait_for_another_nodes_hot_gpu_is_waiting_and_no_transfer(show):
+    page = show("run", 27, span=5)
+    ranks = by("Rank", page.tables()["Ranks"])
+    # Its passes take 1.26 of a step of 1.5, and those of the others 0.84.
+    assert [ranks[rank]["Communication"] for rank in ("3", "19")] == ["11%", "39%"]
+    causes = page.numbers("Why the peak is unused", "cause")
+    unused = page.numbers("Where the peak goes", "use")["unused"]
+    assert sum(causes.values()) == approx(unused, abs=0.001)
+    # 13 of the 27 minutes were hot, and 23 of the 24 ranks waited for 0.42 of 1.5 in them.
+    assert causes["waiting"] == approx(13 / 27 * 23 / 24 * 0.42 / 1.5, abs=0.015)
+
+
+@pytest.mark.parametrize(
+    ("minute", "span", "when"), [(13, 4, "now"), (3 * DAY, 7 * DAY, "earlier")]
+)
+def test_grpo_shows_its_generation_and_the_mfu_of_its_updates(show, minute, span, when):
+    page = show("run", minute, span, run=show.name("grpo"))
+    assert page.numbers("Why the peak is unused", "cause")["generation"] == approx(0.6, abs=0.005)
+    assert page.number("MFU of updates") == approx(0.12 / (1 - 0.6), abs=0.005)
+    assert page.tables()["Findings"] == [
+        {"Finding": "has a bottleneck", "Rank": "all", "When": when}
+    ]
+
+
 def test_the_finetunes_ranks_show_who_waits_and_who_has_more_work(show):
     ranks = by("Rank", show("run", 27, run=show.name("finetune")).tables()["Ranks"])
     assert [ranks[rank]["Data wait"] for rank in "0123"] == ["3%", "3%", "40%", "3%"]
@@ -230,7 +274,7 @@ def test_a_week_that_holds_runs_long_gone(show):
     columns = ("State", "Wasted GPU-hours", "GPU-hours", "MFU in range", "GPUs")
     # 4 GPUs for 50 minutes are 3.33 hours, and 82% of that is 2.73.
     assert cells(runs[show.name("finetune")], *columns) == ("gone", "2.7", "3.3", "18.0%", "4")
-    assert cells(runs[show.name("sweep")], "State", "MFU in range") == ("vanished", "30.0%")
+    assert cells(runs[show.name("sweep")], "State", "MFU in range") == ("vanished", "24.0%")
     assert runs[show.name("miscounted")]["Wasted GPU-hours"] == "\N{EN DASH}"
     assert fleet.number("MFU now") is None
 

@@ -105,6 +105,17 @@ def test_two_jobs_under_one_name_have_no_rates(tmp_path):
         fleet.records(COVERAGE, 1)
 
 
+def test_a_wait_for_another_nodes_ranks_is_waiting_and_no_transfer(tmp_path):
+    fast, slow = {"forward": 0.2, "backward": 0.3}, {"forward": 0.3, "backward": 0.6}
+    with Fleet(tmp_path) as fleet:
+        fleet.step_in_phases(3, fleet.start("aaab"), fast, fast, fast, slow, transfer=0.06)
+        # Three of the four ranks wait for 0.4 of each step. The FLOPs need 0.4.
+        phases = {"forward": 0.225, "backward": 0.375, "communication": 0.36, "rest": 0.04}
+        fleet.records_by("phase", "run_phase:perfd_phase:ratio", {"data": 0, **phases})
+        causes = {"kernels": 0.2, "communication": 0.06, "waiting": 0.3, "rest": 0.04}
+        fleet.records_by("cause", "run_cause:perfd_unused:ratio", causes)
+
+
 def test_the_committed_rules_are_current():
     assert RULES.read_text() == render(), "run `make dashboards`"
 

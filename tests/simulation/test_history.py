@@ -9,7 +9,7 @@ from tests.support.processes import PERFD, run
 from tests.support.rule_cases import ALERTS, SCRAPE_SECONDS, RuleCase
 
 # By the minute of the script, as docs/simulate.md tells it.
-FINETUNE = ["PerfdSlowInput", "PerfdImbalance"]
+FINETUNE = ["PerfdSlowInput", "PerfdImbalance", "PerfdBottleneck"]
 HOT = ["PerfdGpuThermalThrottling", "PerfdSlowDevice", "PerfdGpuXid"]
 BAD_ROW = ["PerfdGpuXid", "PerfdGpuEccErrors", "PerfdGpuRemapPending"]
 FIRING = {
@@ -23,8 +23,11 @@ FIRING = {
         *(*FINETUNE, "PerfdDaemonDown", "PerfdRunStalled", "PerfdRanksMissing"),
         *(*["PerfdRankHung"] * 8, "PerfdStageSlowdown", *BAD_ROW),
     ],
-    42.5: [*FINETUNE, "PerfdDaemonDown", "PerfdRunDown", *BAD_ROW, "PerfdGpuRemapFailed"],
-    46: [*FINETUNE, "PerfdGpuXid"],
+    42.5: [
+        *(*FINETUNE, "PerfdDaemonDown", "PerfdRunDown", *BAD_ROW),
+        *("PerfdGpuRemapFailed", "PerfdSlowHost"),
+    ],
+    46: [*FINETUNE, "PerfdGpuXid", "PerfdSlowHost"],
     51: ["PerfdRunSilent", "PerfdRankThrottled", "PerfdGpuXid"],
     57: ["PerfdRunRestarting", "PerfdNvmlStuck", "PerfdSlowdown"],
 }

@@ -141,6 +141,23 @@ class Fleet:
             if self._seconds % SCRAPE_SECONDS == 0:
                 self._scrape()
 
+    def step_in_phases(self, minutes, ranks, *own, transfer=0.02):
+        """One step in each tick. `own` has each rank's shares by phase, or one table for all.
+
+        A rank then waits for the slowest one and for the transfer. The rest of the tick is `rest`.
+        """
+        tables = own * len(ranks) if len(own) == 1 else own
+        length = max(sum(table.values()) for table in tables) + transfer
+        for _ in range(round(minutes * 60 / _TICK_SECONDS)):
+            for rank, table in zip(ranks, tables, strict=True):
+                clock, now = rank.recorder.phases, rank.sim.now
+                for name, share in {**table, "communication": length - sum(table.values())}.items():
+                    phase = clock.enter(name)
+                    rank.sim.now += share * _TICK_SECONDS
+                    clock.leave(phase)
+                rank.sim.now = now
+            self.wait(_TICK_SECONDS / 60, ranks)
+
     @staticmethod
     def _mark(ranks, name, shares):
         """The tick begins with this block. Each rank's clock is put back after it."""
@@ -179,6 +196,11 @@ class Fleet:
 
     def says(self, name, summary, **labels):
         self._case.expect_summary(self._now, name, labels, summary)
+
+    def records_by(self, label, name, values):
+        """To three decimals, for the run `job`."""
+        samples = [({"run": "job", label: key}, round(v * 1e3)) for key, v in values.items()]
+        self._case.expect_query(self._now, f"round({name} * 1e3)", samples)
 
     def records(self, name, value):
         """To six decimals, for the run `job`. None is absent."""

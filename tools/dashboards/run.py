@@ -91,7 +91,16 @@ def _headlines() -> list[object]:
 def _findings() -> object:
     shared_name = labelled("run:perfd_coverage:ratio > 1", "kind", "duplicate_rank")
     now = f"group by (kind, rank) (run_rank_kind:perfd_finding:info or {shared_name})"
-    earlier = "group by (kind, rank) (last_over_time(perfd_run_finding[$__range]))"
+    # As in the rules, some causes count only if every daemon has named them.
+    causes = "count by (cause) (last_over_time(perfd_run_bottleneck_ratio%s[$__range]))"
+    daemons = "scalar(count(last_over_time(perfd_local_devices[$__range])))"
+    of_some = causes % '{cause=~"communication|gc|optimizer|rest"}' + f" < {daemons}"
+    earlier = f"""group by (kind, rank) (
+        last_over_time(perfd_run_finding[$__range]) unless (
+            last_over_time(perfd_run_finding{{kind="bottleneck"}}[$__range])
+            unless on () ({causes % ""} unless {of_some})
+        )
+    )"""
     none = labelled(f"0 * group({_SEEN_IN_RANGE})", "kind", "none")
     return table(
         "Findings",

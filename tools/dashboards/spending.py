@@ -81,6 +81,7 @@ def unused() -> object:
 
 
 def phases() -> list[object]:
+    daemon = _best_informed("peak_share_ratio", "use")
     by_phase = "sum by (phase) (rate(perfd_local_phase_seconds_total[$__rate_interval]))"
     shares = Line(mine(f"{by_phase} / on () group_left () (sum({by_phase}) > 0)"), "{{phase}}")
     over_time = chart(
@@ -99,7 +100,7 @@ def phases() -> list[object]:
             "MFU of updates",
             "The MFU since warm-up, without pauses and named phases such as generation. This is "
             "empty if the run has no named phase.",
-            mine("avg(perfd_run_update_mfu_ratio)"),
+            mine(f"avg({_last('update_mfu_ratio')} and on (instance) {daemon})"),
             "percentunit",
             decimals=1,
             height=7,
