@@ -42,8 +42,8 @@ ACTIVITIES: tuple[Activity, ...] = get_args(Activity)
 PASSES = ("forward", "backward")
 # The phases that have no name of the user's. `bubble` is a pipeline's part of `communication`.
 PHASES = ("data", *PASSES, "optimizer", "communication", "bubble", "gc", "compile", "rest")
-# Causes of `unused` that are no phases. A named phase is a cause too, so it must not take these.
-OTHER_CAUSES = ("kernels", "waiting")
+# Causes of lost time that are no phases. A named phase is a cause too, so it must not take these.
+OTHER_CAUSES = ("kernels", "waiting", "padding")
 # The defaults of the daemon's --stall-after, --start-limit and --pause-limit. Its replies correct
 # a client's.
 STALL_AFTER_SECONDS = 30.0

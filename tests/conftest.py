@@ -5,6 +5,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
+from perfd.client._session import Session
 from tests.support.async_device import AsyncDevice, train_on
 from tests.support.history import write_histories
 from tests.support.processes import ROOT, FakeDriver, Served, require
@@ -35,6 +36,12 @@ def pytest_configure():
 @pytest.fixture
 def sim():
     return Simulation()
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_run(monkeypatch):
+    """A run that an earlier test has left open would get this test's phases."""
+    monkeypatch.setattr(Session, "reporting", None)
 
 
 @pytest.fixture

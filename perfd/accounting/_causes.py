@@ -39,7 +39,7 @@ _CAUSES = {
     ),
     "rest": Cause(
         "Code outside the model and the optimizer",
-        "Look for logging, .item(), a slow loss or an unmarked evaluation. "
+        "Look for logging, .item(), a slow loss, or a model under no_grad. "
         "perfd.client.phase() can name its parts.",
     ),
     "data": Cause("Waiting for data", "Add loader workers or prefetching."),

@@ -18,6 +18,7 @@ from perfd.integrations._guards import Patches
 from perfd.integrations._torch import brackets, hooks, watching
 from perfd.integrations._torch.libraries import learn_from
 from perfd.integrations._torch.loop import Loop, key_of
+from perfd.integrations._torch.untraced import untraced
 from perfd.integrations._tracking import Request
 
 __all__ = ["attach"]
@@ -72,7 +73,7 @@ def _stepping(loop: Loop, optimizer: Any) -> Callable[..., Any]:
     def around(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = brackets.optimizing(step, *args, **kwargs)
         if loop.probe.has_backward:  # or an optimizer of torch's inside it has ended the step
-            hooks.untraced(loop.on_optimizer_step, optimizer)
+            untraced(loop.on_optimizer_step, optimizer)
         return result
 
     return around

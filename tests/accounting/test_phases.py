@@ -154,6 +154,26 @@ def test_one_fault_gives_one_finding_from_its_start_to_its_end(sim, extra, findi
     assert found(sim) == []
 
 
+def test_a_slow_host_does_not_become_a_bottleneck_when_its_peer_has_ended(sim):
+    ranks = sim.job(2)
+    sim.steps(ranks, 100, on(1, rest=0.3), transfer=0.05, flops=FLOPS)
+    ranks[0].end("exited")
+    assert found(sim) == []
+    ranks[1].end("exited")
+    assert found(sim) == [("slow_host", 1, "rest")]
+
+
+@pytest.mark.parametrize("name", ["samples", "rest"])
+def test_the_loss_to_one_ranks_phase_includes_its_peers_wait(sim, name):
+    sim.steps(sim.job(2), 100, on(0, **{name: 0.3}), transfer=0.1, flops=FLOPS)
+    view = sim.view()
+    assert (view.unused_ratio[name], view.unused_ratio["waiting"]) == approx((0.15, 0.15))
+    first, second = view.overall.losses
+    assert (first.cause, first.time_ratio, first.mfu_ratio) == approx((name, 0.3, 0.3 / 0.7))
+    assert second.cause == "communication"
+    assert view.update_mfu_ratio == (approx(0.3 / 0.7) if name == "samples" else None)
+
+
 def test_an_old_bottleneck_does_not_explain_a_new_slowdown(sim):
     ranks = sim.job(2)
     sim.steps(ranks, 300, on(None, generation=0.6), flops=FLOPS)

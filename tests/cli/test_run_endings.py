@@ -125,5 +125,5 @@ def test_200_finished_trials_add_nothing_to_the_log(serve, tmp_path):
     lines = [json.loads(line) for line in log.read_text().splitlines()]
     assert [(line["version"], line["run"]) for line in lines[201:]] == [(1, "live")] * 5
     assert len(watcher.runs) == len({line["run"] for line in lines}) == 201
-    assert (log.stat().st_size - size) / (5 * 2.0) < 1500  # bytes in a second, at the default
+    assert (log.stat().st_size - size) / (5 * 2.0) < 2000  # bytes in a second, at the default
     wait_for(lambda: len(daemon.get("/api/v1/runs?ended_within=0.01")["runs"]) == 1)

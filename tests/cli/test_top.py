@@ -15,7 +15,7 @@ from rich.console import Console
 
 from perfd.cli._screen import screen
 from tests.support.processes import PERFD, Simulator, environment, run, wait_for
-from tests.support.snapshots import ODD_NAMES, post, post_cancelled_run, snapshot
+from tests.support.snapshots import ODD_NAMES, post, post_cancelled_run, snapshot, with_phases
 from tests.support.stubs import Stub
 
 
@@ -51,6 +51,17 @@ def test_it_shows_a_run_in_plain_text_when_piped(serve):
     assert re.fullmatch(r"MFU 40.0% ▇+  4,096 tokens/s  ETA 2 min  goodput 73%", lines[1])
     assert lines[2] == "#" * 32 + "d" * 16 + "." * 32
     assert lines[3] == "Since warm-up:  # model 40.0%  d data 20.0%  . unused 40.0%"
+
+
+def test_it_shows_the_largest_causes_and_phases_and_when_no_rank_is_compared(serve):
+    daemon = serve()
+    post(daemon.address, with_phases("job", 10, "\x1b[31m[bold]x", world=2))
+    lines = [line.strip() for line in top(daemon.url, COLUMNS=120).splitlines()]
+    name = r"\x1b[31m[bold]x"
+    assert f"Unused:  {name} 30.0%  optimizer 20.0%  kernels 10.0%" in lines
+    assert f"Step:  backward 30.0%  {name} 30.0%  forward 20.0%  optimizer 20.0%" in lines
+    assert "MFU 40.0% (57.1% in updates)" in "\n".join(lines)  # 0.4 / 0.7
+    assert any("cannot tell whether a rank is slow" in line for line in lines)
 
 
 def test_with_no_run_it_shows_the_line_to_add(serve):

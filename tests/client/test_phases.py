@@ -108,6 +108,11 @@ def test_a_phase_that_holds_the_training_is_a_part_of_the_update(sim, host):
     assert host(5, step).update_mfu_ratio == approx(0.1 / 0.5)
 
 
+def test_with_no_phase_outside_the_update_its_mfu_is_absent_with_the_reason(sim, host):
+    view = host(5, phase("generation")(lambda: spend(sim, "forward", 1)))
+    assert (view.update_mfu_ratio, view.absent_codes["update_mfu_ratio"]) == (None, "all_is_update")
+
+
 def test_flops_that_do_not_fit_outside_the_named_phases_give_no_update_mfu(sim, host):
     view = host(5, lambda: (spend(sim, "update", 0.95), sim.wait(0.05)))
     assert (view.update_mfu_ratio, view.absent_codes["update_mfu_ratio"]) == (None, "above_peak")
@@ -282,17 +287,61 @@ class TestOnAnAsynchronousDevice:
                     device.sleep(100)
             if number % 4 == 0:
                 self.run(device, "generation", 2)
-            for _ in range(100):
-                with phase("forward"):
-                    device.run(0.006)
-                with phase("communication"):
-                    device.run(0.004)
+            with phase("forward"):
+                for _ in range(200):
+                    device.run(0.003)
+                    with phase("communication"):
+                        device.run(0.002)
             device.sleep(0.3)
 
         view = self.train(sim, device, step, steps=201, syncs_every=1)
         shares = {"forward": 0.3, "communication": 0.2, "generation": 0.25, "compile": 0.25}
         assert view.phase_ratio == approx({**shares, "data": 0, "rest": 0}, abs=1e-6)
         assert len(events) < 201 * 400 / 4
+
+    @pytest.mark.parametrize(
+        ("scale", "where"),
+        [(1, "rest"), (1, "communication"), (1, "gc"), (0.01, "rest"), (0.01, "gc")],
+    )
+    @pytest.mark.parametrize("period", [10, 50, 151])
+    def test_a_rare_long_step_keeps_its_cause_whether_it_is_sampled_or_not(
+        self, sim, device, scale, where, period
+    ):
+        """Steps of 1 s have their passes timed each time. Steps of 10 ms have nothing timed."""
+
+        def step(number):
+            is_long = number % period == 0
+            with phase("backward"):
+                for layer in range(32):
+                    with phase("communication"):
+                        device.run(0.2 * scale / 32)
+                        device.run(
+                            10 * scale * (is_long and where == "communication" and not layer)
+                        )
+                    device.run(0.8 * scale / 32)
+            device.synchronize()
+            if is_long and where == "gc":
+                collect(sim, 10 * scale)
+            device.sleep(10 * scale * (is_long and where == "rest"))
+
+        view = self.train(sim, device, step, steps=301)
+        seconds = {"backward": 240, "communication": 60, "gc": 0, "rest": 0, "data": 0}
+        seconds[where] += 10 * (301 // period)
+        shares = {name: part / sum(seconds.values()) for name, part in seconds.items()}
+        assert {"gc": 0, **view.phase_ratio} == approx(shares, abs=0.002)
+
+    def test_a_long_batch_is_no_wait(self, sim, device):
+        for number in range(1, 302):
+            length = 5 if number % 7 == 0 else 1
+            with phase("backward"):
+                for _ in range(32):
+                    with phase("communication"):
+                        device.run(0.2 * length / 32)
+                    device.run(0.8 * length / 32)
+            device.synchronize()
+            report(number, 1000, 0.1 * PEAK * length)
+        finish()
+        assert sim.view().phase_ratio["communication"] == approx(0.2, abs=0.002)
 
     @pytest.mark.parametrize(
         ("where", "syncs", "lost"),

@@ -199,7 +199,8 @@ def test_a_wait_for_another_nodes_hot_gpu_is_waiting_and_no_transfer(show):
     page = show("run", 27, span=5)
     ranks = by("Rank", page.tables()["Ranks"])
     # Its passes take 1.26 of a step of 1.5, and those of the others 0.84.
-    assert [ranks[rank]["Communication"] for rank in ("3", "19")] == ["11%", "39%"]
+    waits = [float(ranks[rank]["Communication"].removesuffix("%")) for rank in ("3", "19")]
+    assert waits == approx([100 * 0.17 / 1.5, 100 * 0.59 / 1.5], abs=1)
     causes = page.numbers("Why the peak is unused", "cause")
     unused = page.numbers("Where the peak goes", "use")["unused"]
     assert sum(causes.values()) == approx(unused, abs=0.001)

@@ -1,5 +1,7 @@
 """The probe's phases in this process: real torch, on the host's clock or the stand-in device's."""
 
+import copy
+import functools
 import threading
 from types import SimpleNamespace
 
@@ -82,11 +84,83 @@ def test_the_phases_are_the_devices_while_the_host_runs_ahead(loop, device):
     assert loop.shares() == of({**USUAL, "rest": 0.2})
 
 
-def test_a_closure_is_no_part_of_the_optimizer(loop, device):
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_closure_is_no_part_of_the_optimizer(loop, device, by_name):
+    def closure():
+        loop.model(torch.ones(2, 4)).sum().backward()
+        device.run(0.3)  # Lightning clips the gradients here
+
     optimizer = loop.Optimizer(loop.model.parameters())
     for _ in range(STEPS):
-        optimizer.step(lambda: loop.model(torch.ones(2, 4)).sum().backward())
-    assert loop.shares() == of(USUAL)
+        optimizer.step(closure=closure) if by_name else optimizer.step(closure)
+    assert loop.shares() == of({**USUAL, "rest": 0.3})
+
+
+def test_lbfgs_gets_the_same_from_its_closure(loop):
+    def fit(model):
+        def closure():
+            optimizer.zero_grad()
+            (loss := model(torch.ones(2, 4)).square().sum()).backward()
+            return loss
+
+        optimizer = torch.optim.LBFGS(model.parameters(), max_iter=2)
+        return [optimizer.step(closure).item() for _ in range(4)]
+
+    twin, watched = copy.deepcopy(loop.model), fit(loop.model)
+    watching.loop.end()
+    assert fit(twin) == watched
+
+
+def test_generation_in_eval_mode_is_no_evaluation_inside_a_named_phase(loop, device, sim):
+    def generate():
+        with torch.no_grad():
+            loop.model.eval()(torch.ones(2, 4))
+        loop.model.train()
+
+    def between(step):
+        if step == 5:
+            generate()
+        perfd.client.phase("generation")(generate)()
+
+    with perfd.client.phase("epoch"):
+        train(loop.model, loop.Optimizer(loop.model.parameters()), device, between)
+    assert loop.shares() == of({**USUAL, "generation": 0.2})
+    assert sim.view().lifetime_seconds["eval"] == approx(0.2)
+
+
+def test_an_optimizer_in_one_whole_graph_raises_nothing(loop):
+    class Whole(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            for each in self.param_groups[0]["params"]:
+                each.sub_(each.grad)
+
+    optimizer, graphs = Whole(loop.model.parameters(), {}), []
+    step = torch.compile(
+        lambda: optimizer.step(), fullgraph=True, backend=lambda g, _: graphs.append(g) or g
+    )
+    for _ in range(3):
+        loop.model(torch.ones(2, 4)).sum().backward()
+        step()
+    assert len(graphs) == 1
+
+
+def test_a_compiled_step_with_its_backward_pass_compiles_none_of_perfds_code(loop, request):
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    request.addfinalizer(dist.destroy_process_group)
+    model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))
+    optimizer = torch.optim.SGD(model.parameters())
+
+    @torch.compile(backend="aot_eager")
+    def step():
+        model(torch.ones(2, 4)).sum().backward()
+        optimizer.step()
+
+    for _ in range(3):
+        step()
+    seen = [code.co_filename for code in torch._dynamo.utils.orig_code_map.values.values()]
+    assert seen
+    assert [name for name in seen if name.startswith(perfd.__path__[0])] == []
 
 
 def test_an_optimizer_that_raises_does_not_keep_its_phase(loop, device):
@@ -96,7 +170,7 @@ def test_an_optimizer_that_raises_does_not_keep_its_phase(loop, device):
         device.run(0.3)
         if step == 3:
             with pytest.raises(ZeroDivisionError):
-                optimizer.step(lambda: 1 / 0)
+                optimizer.step(functools.cache(lambda: 1 / 0))
 
     train(loop.model, optimizer, device, fail)
     assert loop.shares() == of({**USUAL, "rest": 0.3})

@@ -7,6 +7,7 @@ from urllib.parse import quote
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from perfd.protocol import MAX_SECONDS, PHASES
 from perfd.server.connections import MAX_HEADER_BYTES
 from tests.support.processes import request, require, run
 from tests.support.snapshots import ODD_NAMES, post, snapshot
@@ -23,6 +24,11 @@ def valid(schema, schemas):
         return st.one_of([valid(bounds | each, schemas) for each in schema["anyOf"]])
     if "enum" in schema:
         return st.sampled_from(schema["enum"])
+    if schema["type"] == "object" and "properties" not in schema:
+        names = NAMES | st.sampled_from(PHASES)
+        return st.dictionaries(names, valid(schema["additionalProperties"], schemas), max_size=6)
+    if "prefixItems" in schema:
+        return st.tuples(*(valid(each, schemas) for each in schema["prefixItems"]))
     if schema["type"] == "object":
         fields = {name: valid(each, schemas) for name, each in schema["properties"].items()}
         required = {name: fields.pop(name) for name in schema.get("required", ())}
@@ -30,7 +36,7 @@ def valid(schema, schemas):
     if schema["type"] == "array":
         return st.lists(valid(schema["items"], schemas), max_size=3)
     if schema["type"] in ("number", "integer"):
-        low, high = schema.get("minimum", 1e-300), schema["maximum"]
+        low, high = schema.get("minimum", 1e-300), schema.get("maximum", MAX_SECONDS)
         if schema["type"] == "integer":
             return st.sampled_from([int(low), int(low) + 1, int(high)])
         return st.sampled_from([low, low + 5e-324, low + 0.02, 1, 40, high]) | st.floats(low, high)

@@ -1,13 +1,14 @@
 """The page at `/`, in headless Chromium."""
 
 import json
+import re
 
 import pytest
 from pytest import approx
 
 from tests.support.browser import browser, look
 from tests.support.processes import Simulator, wait_for
-from tests.support.snapshots import ODD_NAMES, post, post_cancelled_run, snapshot
+from tests.support.snapshots import ODD_NAMES, post, post_cancelled_run, snapshot, with_phases
 
 
 @pytest.fixture(scope="module")
@@ -65,9 +66,10 @@ def test_it_shows_a_simulated_run_with_its_split_charts_and_gpus(page, cluster):
     assert float(figures["Tokens/s"].removesuffix("K")) == approx(24 * 8.192 * 2 / 3, rel=0.02)
     assert "scaled from the 8 that" in page.texts(".title .soft")[0]
 
-    shares = [float(text.split()[1].removesuffix("%")) for text in page.texts(".legend li")[1:]]
+    legend = page.texts(".legend")[0]
+    shares = [float(share) for share in re.findall(r"([\d.]+)%", legend)]
     assert sum(shares) == approx(100, abs=0.5)
-    widths = page.js("return [...document.querySelectorAll('.bar div')].map(e => e.offsetWidth)")
+    widths = page.js("return [...document.querySelector('.bar').children].map(e => e.offsetWidth)")
     assert [100 * width / sum(widths) for width in widths] == approx(shares, abs=0.5)
     assert page.texts("figcaption span:first-child") == ["MFU", "Tokens/s"]
     assert page.texts("#gpus tbody tr:first-child td")[::7] == ["3", "slowed by heat"]
@@ -93,6 +95,27 @@ def test_it_is_live(page, serve):
     daemon.kill()
     assert "does not answer" in page.when("#offline")[0]
     assert page.js("return document.body.className") == "stale"
+
+
+def test_it_shows_the_causes_and_the_phases_and_when_no_rank_is_compared(page, serve):
+    daemon = serve()
+    post(daemon.address, with_phases("job", 10, world=2))
+    assert page.open(daemon.address).when(".legend li", 9)[3:] == [
+        *("The unused part, by cause", "kernels 10.0%", "optimizer 20.0%", "generation 30.0%"),
+        *("Step time, by phase", "forward 20.0%", "backward 30.0%", "optimizer 20.0%"),
+        "generation 30.0%",
+    ]
+    assert (page.texts("dt")[1], page.texts("dd")[1]) == ("MFU of updates", "57.1%")  # 0.4 / 0.7
+    assert "cannot tell whether a rank is slow" in page.texts(".why")[0]
+
+
+def test_the_names_of_phases_stay_text(page, serve):
+    daemon = serve()
+    for number, name in enumerate(ODD_NAMES):
+        post(daemon.address, with_phases(f"job{number}", 10, name))
+    page.open(daemon.address).when(".run h2", len(ODD_NAMES))
+    assert {f"{name} 30.0%" for name in ODD_NAMES.values()} <= set(page.texts(".legend li"))
+    assert page.js("return document.querySelectorAll('main script, main img').length") == 0
 
 
 def test_an_unknown_mfu_is_absent_with_its_reason(page, serve):

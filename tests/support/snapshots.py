@@ -50,6 +50,14 @@ def snapshot(run, steps, *, rank=0, world=1, mfu=0.4, **fields):
     }
 
 
+def with_phases(run, steps, name="generation", **fields):
+    """A step has 0.3 s in the phase `name`, 0.5 s in its passes and 0.2 s in the optimizer."""
+    shares = {name: 0.3, "forward": 0.2, "backward": 0.3, "optimizer": 0.2}
+    seconds = {phase: share * steps for phase, share in shares.items()}
+    phases = {"seconds": seconds, "outside_update_seconds": seconds[name]}
+    return snapshot(run, steps, phases=phases, **fields)
+
+
 def post(address, body, path="/api/v1/snapshots"):
     headers = {"Content-Type": "application/json"}
     status, text, _ = request(address, path, json.dumps(body), headers)

@@ -63,7 +63,8 @@ def phase_sums_of(process: RankProcess, times: TimeSpent) -> PhaseSums:
     passes = sum(causes.pop(name, 0) for name in PASSES)
     transfer, waited = process.attempt.waits.transfer_seconds, causes.get("communication", 0)
     if transfer is not None and waited:
-        causes["communication"] = min(transfer * process.phases.waited_steps, waited)
+        if process.reporters > 1:
+            causes["communication"] = min(transfer * process.phases.waited_steps, waited)
         causes["waiting"] = waited - causes["communication"]
     counts = PhaseCounts(
         timed=1,

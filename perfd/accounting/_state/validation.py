@@ -68,7 +68,7 @@ def _check_phases(phases: Phases) -> None:
         for name, seconds in getattr(phases, field).items():
             if not 0 < len(name) <= MAX_PHASE_NAME or name in OTHER_CAUSES:
                 problem = f"must have names of 1 to {MAX_PHASE_NAME} characters, other than "
-                raise InvalidSnapshotError(f"phases.{field}", problem + " and ".join(OTHER_CAUSES))
+                raise InvalidSnapshotError(f"phases.{field}", problem + ", ".join(OTHER_CAUSES))
             if not 0 <= seconds <= MAX_SECONDS:
                 raise InvalidSnapshotError(f"phases.{field}", f"must be from 0 to {MAX_SECONDS:g}")
     if any(step.steps < 1 or min(step) < 0 or max(step) > MAX_AMOUNT for step in phases.steps):

@@ -10,7 +10,7 @@ from perfd.accounting._state.peak_shares import (
 )
 from perfd.accounting._state.roster import Roster
 from perfd.accounting._state.totals import Total, overall_rates
-from perfd.accounting._summary.phases import Breakdown, breakdown, losses
+from perfd.accounting._summary.phases import Breakdown, Holdups, breakdown, holdups_of, losses
 from perfd.accounting._summary.rates import live_rates
 from perfd.accounting._summary.reasons import (
     ABOVE_PEAK,
@@ -44,12 +44,18 @@ def live_and_overall(roster: Roster, total: Total, withheld: Withheld) -> tuple[
     never_timed = None if total.sums.seconds >= SHORTEST_RATE_SECONDS else too_soon
     no_rates = withheld.everything or never_timed
     absent = _reasons(rates, no_rates, withheld)
-    live = _live(roster, total, withheld, no_rates, absent.get("mfu_ratio"))
-    return live, _overall(roster, total, rates, absent, no_rates)
+    holdups = holdups_of(roster.reporting_ranks)
+    live = _live(roster, total, holdups, withheld, no_rates, absent.get("mfu_ratio"))
+    return live, _overall(roster, total, holdups, rates, absent, no_rates)
 
 
 def _live(
-    roster: Roster, total: Total, withheld: Withheld, no_rates: Reason | None, no_mfu: Reason | None
+    roster: Roster,
+    total: Total,
+    holdups: Holdups,
+    withheld: Withheld,
+    no_rates: Reason | None,
+    no_mfu: Reason | None,
 ) -> Live:
     """Return the live figures. The last two say why the run lacks those overall, if it does."""
     has_rate = any(process.has_rate for process in roster.live)
@@ -61,16 +67,21 @@ def _live(
     early = None if has_rate else TOO_SHORT if total.sums.steps else TOO_EARLY
     absent = _reasons(rates, withheld.everything or gone or early, withheld)
     peak_shares = _shares(total.latest_split, no_mfu, absent)
-    parts = breakdown(total.latest_phases, peak_shares, absent, no_rates)
+    parts = breakdown(total.latest_phases, holdups, peak_shares, absent, no_rates)
     return Live(rates, peak_shares, parts, absent)
 
 
 def _overall(
-    roster: Roster, total: Total, rates: Rates, absent: dict[str, Reason], no_rates: Reason | None
+    roster: Roster,
+    total: Total,
+    holdups: Holdups,
+    rates: Rates,
+    absent: dict[str, Reason],
+    no_rates: Reason | None,
 ) -> Overall:
     sums, tokens, tokens_per_joule = total.sums, rates.tokens_per_second, None
     peak_shares = _shares(total.split, absent.get("mfu_ratio"), absent)
-    parts = breakdown(total.phases, peak_shares, absent, no_rates)
+    parts = breakdown(total.phases, holdups, peak_shares, absent, no_rates)
     main_delay = roster.representative[0].attempt.waits.main_delay
     if sums.joules_with_tokens > 0 and tokens is not None:
         tokens_per_joule = sums.tokens_with_energy / sums.joules_with_tokens
@@ -84,7 +95,7 @@ def _overall(
         tokens_per_day=tokens and tokens * _DAY_SECONDS,
         peak_share_ratio=peak_shares,
         **parts._asdict(),
-        losses=losses(total.phases, peak_shares, main_delay) if parts.phase_ratio else (),
+        losses=losses(total.phases, holdups, peak_shares, main_delay) if parts.phase_ratio else (),
         seconds=sums.seconds,
         energy_joules=sums.joules or None,
         tokens_per_joule=tokens_per_joule,

@@ -1,10 +1,14 @@
 """Works out a run's step time by phase, its unused peak by cause, and its largest losses."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from perfd.accounting._causes import WAITING_ADVICE, cause_of, slow_kernel_seconds
+from perfd.accounting._state.attempts import RankProcess
 from perfd.accounting._state.phase_sums import PhaseSums
 from perfd.accounting._summary.reasons import (
+    ALL_IS_UPDATE,
     NO_COMMON_STEP,
     NO_PHASES,
     PHASES_OFF,
@@ -15,9 +19,10 @@ from perfd.accounting._summary.reasons import (
 )
 from perfd.accounting._windows.phase_times import ratios
 from perfd.accounting.views import Loss, Use
-from perfd.protocol import PHASES
+from perfd.protocol import PASSES, PHASES
 
 _LEAST_LOSS_RATIO, _MOST_LOSSES = 0.01, 8
+_NO_HOLDUPS = {*PASSES, "communication", "bubble"}
 _SOME = 0.5  # of a process. Counts are floats, and are subtracted too
 
 
@@ -27,8 +32,32 @@ class Breakdown(NamedTuple):
     update_mfu_ratio: float | None = None
 
 
+class Holdups(NamedTuple):
+    """Shares of the step by which the slowest rank exceeds the mean. Its peers wait so long."""
+
+    by_phase: dict[str, float]
+    outside_update_ratio: float
+
+
+def holdups_of(processes: Iterable[RankProcess]) -> Holdups:
+    columns: defaultdict[str, list[float]] = defaultdict(list)
+    outside = []
+    for process in processes:
+        sent, seconds = process.snapshot.phases, process.phases.seconds
+        if sent and (whole := sum(seconds.values())) > 0:
+            outside.append(sent.outside_update_seconds / whole)
+            for name in seconds.keys() - _NO_HOLDUPS:
+                columns[name].append(seconds[name] / whole)
+
+    def excess(shares: list[float]) -> float:
+        return max(shares) - sum(shares) / len(outside) if shares else 0
+
+    return Holdups({name: excess(shares) for name, shares in columns.items()}, excess(outside))
+
+
 def breakdown(
     sums: PhaseSums,
+    holdups: Holdups,
     peak_shares: dict[Use, float] | None,
     absent: dict[str, Reason],
     withheld: Reason | None,
@@ -46,12 +75,16 @@ def breakdown(
 
     update_mfu = None
     if counts.outside_update_seconds > 0:
-        in_updates = sum(sums.phases.values()) - counts.outside_update_seconds
+        step_seconds = sum(sums.phases.values())
+        waited = min(holdups.outside_update_ratio * step_seconds, sums.causes.get("waiting", 0))
+        in_updates = step_seconds - counts.outside_update_seconds - waited
         needed = peak_shares["model"] * _all_seconds(sums)
         if needed < in_updates:
             update_mfu = needed / in_updates
         else:
             absent["update_mfu_ratio"] = UPDATE_ABOVE_PEAK
+    elif by_phase.keys() - PHASES:
+        absent["update_mfu_ratio"] = ALL_IS_UPDATE
     if counts.unsplit > _SOME:
         absent["unused_ratio"] = NO_COMMON_STEP
         return Breakdown(phase_ratio, None, update_mfu)
@@ -97,11 +130,15 @@ def _unused(sums: PhaseSums, peak_shares: dict[Use, float]) -> dict[str, float]:
 
 
 def losses(
-    sums: PhaseSums, peak_shares: dict[Use, float] | None, main_delay: str
+    sums: PhaseSums, holdups: Holdups, peak_shares: dict[Use, float] | None, main_delay: str
 ) -> tuple[Loss, ...]:
     """Return the avoidable losses, the largest first. `main_delay` is why ranks wait for others."""
     whole, passes = _all_seconds(sums), sums.counts.pass_seconds
     lost = {**sums.uses, **{n: s + sums.uses.get(n, 0) for n, s in sums.causes.items()}}
+    for name, share in sorted(holdups.by_phase.items(), key=lambda each: -each[1]):
+        if name in lost and "waiting" in lost:  # without this phase, the wait for it would go too
+            moved = min(share * sum(sums.phases.values()), lost["waiting"])
+            lost[name], lost["waiting"] = lost[name] + moved, lost["waiting"] - moved
     if passes <= 0:  # the rest is the training itself
         lost.pop("rest", None)
     if sums.counts.unsplit > _SOME:

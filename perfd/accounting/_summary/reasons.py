@@ -49,6 +49,11 @@ NO_COMMON_STEP = Reason(
     "no_common_step",
     "The ranks have not timed a step in common, so the transfer cannot be told from waiting.",
 )
+ALL_IS_UPDATE = Reason(
+    "all_is_update",
+    "Each named phase holds a module's call with gradients on, or lies inside one, so it counts as "
+    "a part of the update. Run generation under torch.no_grad().",
+)
 UPDATE_ABOVE_PEAK = Reason(
     "above_peak", "The FLOPs do not fit into the time outside named phases. One may hold training."
 )

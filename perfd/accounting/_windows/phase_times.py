@@ -42,9 +42,13 @@ class PhaseTimes:
         """Add a snapshot. Of the time in `sent`, the daemon knows `not_steps` to be no steps."""
         new = {name: max(seconds - self.sent.get(name, 0), 0) for name, seconds in sent.items()}
         # The rank has waited in a collective. If perfd sees none, take the longest phase.
+        # In a step that was not sampled, the wait is in `rest`.
         waited_in = "communication" if "communication" in new else max(new, key=new.__getitem__)
-        removed = min(not_steps - self.removed_seconds, new[waited_in])
-        new[waited_in] -= removed
+        removed = 0.0
+        for name in (waited_in, "rest"):
+            if name in new:
+                taken = min(not_steps - self.removed_seconds - removed, new[name])
+                new[name], removed = new[name] - taken, removed + taken
         age = sum(new.values()) / fading_seconds(window_seconds, work)
         kept, weight = math.exp(-age), -math.expm1(-age) / age if age else 1
         recent_work = zip(self.recent_work, work.since(self.work), strict=True)

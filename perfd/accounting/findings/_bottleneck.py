@@ -22,8 +22,11 @@ Shares = dict[RankProcess, dict[str, float]]
 
 
 def find(facts: RunFacts) -> list[Finding]:
-    ranks, summaries = facts.phases, facts.comparison.summaries
-    if not ranks or any(p.phases.work.steps < _FEWEST_STEPS or p not in summaries for p in ranks):
+    ranks = facts.phases
+    if not ranks or any(
+        each.phases.work.steps < _FEWEST_STEPS or each.step_stats.summaries is None
+        for each in ranks
+    ):
         return []
     shares = _of_the_usual_rank(ranks) | _of_the_slowest_rank(ranks) | _in_the_passes(ranks)
     first = next(iter(ranks))

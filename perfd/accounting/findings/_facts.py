@@ -21,8 +21,8 @@ class RunFacts:
 
     @cached_property
     def phases(self) -> dict[RankProcess, dict[str, float]]:
-        """Each rank's recent step time by phase, as shares."""
-        pairs = ((process, ratios(process.phases.recent)) for process in self.roster.current)
+        """Each rank's recent step time by phase, as shares. A rank that has ended counts too."""
+        pairs = ((each, ratios(each.phases.recent)) for each in self.roster.reporting_ranks)
         return {process: shares for process, shares in pairs if shares}
 
     def excess(self, process: RankProcess, name: str) -> float:

@@ -10,24 +10,31 @@ from perfd.client._recording.sampling import is_chosen, smoothed
 from perfd.protocol import PASSES, PAUSE_LIMIT_SECONDS, PHASES, LongPhases
 
 _MOST_MARKS = 256  # that wait for the next call
-# On an accelerator each mark is an event. perfd samples so many steps that events take this share
+# How finely a step is timed: only its scopes, also its places, or also the waits inside those.
+SCOPES, PLACES, EVERYTHING = range(3)
+# On an accelerator each mark is an event. perfd samples so many steps that events take these shares
 # of the time. What one event costs the host is an estimate: its creation, record, query and read.
-_EVENT_SECONDS, _EVENT_BUDGET_RATIO = 15e-6, 0.0005
+_EVENT_SECONDS, _EVENT_BUDGET_RATIOS = 15e-6, {PLACES: 0.002, EVERYTHING: 0.0005}
 _FEWEST_SAMPLED_RATIO = 1 / 64
 _HOLD_NO_OTHER = ("communication", "bubble", "compile")
+_HOLD_MANY_WAITS = (*PASSES, "optimizer")
 
 
 class Phase(NamedTuple):
-    """An open phase. `scope` is the innermost one that is timed in every step, also unsampled."""
+    """An open phase. `scope` is the innermost one that is timed in every step, also unsampled.
+
+    `place` is the phase itself, or the pass or the optimizer that a wait lies in.
+    """
 
     scope: str
     name: str
+    place: str
     outer: "Phase | None"
     is_long: bool  # it is, or is inside, a named phase or a compilation
     handle: BlockHandle | None
 
 
-REST = Phase("rest", "rest", None, False, None)
+REST = Phase("rest", "rest", "rest", None, False, None)
 # The phase from now on, the host's time, the collector's seconds so far, and the device's time.
 Mark = tuple[Phase, float, float, Moment | None]
 
@@ -38,7 +45,7 @@ class Marks(NamedTuple):
     marks: list[Mark]
     gc_seconds: float
     long_seconds: float
-    is_sampled: bool
+    detail: int
 
 
 class _LongTime(NamedTuple):
@@ -62,7 +69,7 @@ class PhaseClock:
         is_on: bool,
     ) -> None:
         self.open, self.since = REST, 0.0
-        self.is_sampled = False  # whether this step's phases are timed
+        self.detail = SCOPES  # of this step
         self.is_used = self.times_collections = False
         self.pause_limit = PAUSE_LIMIT_SECONDS
         self._collector = GcTimer(clock)
@@ -73,8 +80,22 @@ class PhaseClock:
         self._long = _LongTime()
         self._marked = self._open_at_report = REST
         self._reported_at: float | None = None
-        self._step_seconds = self._events_in_a_step = 0.0
-        self._events = 0  # since the latest report
+        self._step_seconds = 0.0
+        # The events that each detail needs: in a usual step, and since the latest report.
+        self._usual_events = dict.fromkeys(_EVENT_BUDGET_RATIOS, 0.0)
+        self._events = dict.fromkeys(_EVENT_BUDGET_RATIOS, 0)
+
+    @property
+    def times_a_wait(self) -> bool:
+        """Whether a wait that begins now would be timed."""
+        return self.detail >= (EVERYTHING if self.open.name in _HOLD_MANY_WAITS else PLACES)
+
+    @property
+    def is_in_a_named_phase(self) -> bool:
+        """Whether a named phase is open that has begun since the latest report."""
+        earlier = _stack(self._open_at_report)
+        named = (each for each in _stack(self.open) if each.name not in PHASES)
+        return any(all(each is not old for old in earlier) for each in named)
 
     def time_collections(self) -> None:
         self.times_collections = True
@@ -93,7 +114,8 @@ class PhaseClock:
             scope, is_long = name, True
         elif name not in PHASES:
             scope, is_long = (scope if _is_in_a_pass(outer) else name), True
-        phase = tuple.__new__(Phase, (scope, name, outer, is_long, handle))
+        place = outer.name if name == "communication" and outer.name in _HOLD_MANY_WAITS else name
+        phase = tuple.__new__(Phase, (scope, name, place, outer, is_long, handle))
         self.is_used = True
         self._switch(phase)
         return phase
@@ -111,12 +133,18 @@ class PhaseClock:
         if phase.is_long != earlier.is_long:
             self._long = self._long_after(now, is_open=phase.is_long)
         self.open, self.since = phase, now
-        if not (self.is_sampled or (self._is_on and phase.scope != earlier.scope)):
-            return
         moment = None
+        if not self._is_on:
+            return
         if self._device_clock.stream is not None:
+            marked = self._marked
+            is_new_place = phase.place != marked.place
+            needs = PLACES if is_new_place else EVERYTHING
+            if self.detail < needs and phase.scope == marked.scope:
+                return
             moment = self._device_clock.mark_phase(now)
-            self._events += 1
+            self._events[PLACES] += is_new_place
+            self._events[EVERYTHING] += 1
         self._marked = phase
         self._marks.append((phase, now, self._gc_total[0], moment))
         if len(self._marks) >= _MOST_MARKS:
@@ -127,33 +155,34 @@ class PhaseClock:
         if not self.is_used:
             return None
         marks, self._marks = self._marks, []
-        return Marks(marks, self._gc_total[0], self._long_seconds(self._long, now), self.is_sampled)
+        return Marks(marks, self._gc_total[0], self._long_seconds(self._long, now), self.detail)
 
     def on_report(self, now: float, step: object) -> None:
-        """Decide whether to time the phases up to the next report."""
+        """Decide how finely to time the phases up to the next report."""
         if self.open is not REST:
             self._drop_the_abandoned()
             if self.open.is_long:  # its limit starts anew
                 self._long = self._long_after(now, is_open=True)
         self._open_at_report = self.open
-        if self._device_clock.stream is None:
-            self.is_sampled = self._is_on
-            return
-        self.is_sampled = self._is_on and self._chooses(now, step)
-        if self.is_sampled and self.open is not self._marked:
-            self._switch(self.open)
+        if self._is_on:
+            is_on_a_device = self._device_clock.stream is not None
+            self.detail = self._choose(now, step) if is_on_a_device else EVERYTHING
+            if self.open is not self._marked:
+                self._switch(self.open)
 
-    def _chooses(self, now: float, step: object) -> bool:
+    def _choose(self, now: float, step: object) -> int:
         if self._reported_at is not None:
             self._step_seconds = smoothed(self._step_seconds, now - self._reported_at)
-        if self.is_sampled:
-            self._events_in_a_step = smoothed(self._events_in_a_step, self._events)
-        self._reported_at, self._events = now, 0
-        cost = self._events_in_a_step * _EVENT_SECONDS
-        if not cost or not isinstance(step, int | float):
-            return True
-        share = _EVENT_BUDGET_RATIO * self._step_seconds / cost
-        return is_chosen(int(step), max(share, _FEWEST_SAMPLED_RATIO))
+        self._reported_at, chosen = now, SCOPES
+        for detail, budget in _EVENT_BUDGET_RATIOS.items():
+            events, self._events[detail] = self._events[detail], 0
+            if self.detail >= detail:
+                self._usual_events[detail] = smoothed(self._usual_events[detail], events)
+            cost = self._usual_events[detail] * _EVENT_SECONDS
+            share = max(budget * self._step_seconds / cost, _FEWEST_SAMPLED_RATIO) if cost else 1
+            if not isinstance(step, int | float) or is_chosen(int(step), share):
+                chosen = detail
+        return chosen
 
     def _drop_the_abandoned(self) -> None:
         """End the phases whose end an exception has skipped."""

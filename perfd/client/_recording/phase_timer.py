@@ -2,14 +2,11 @@
 
 from typing import NamedTuple
 
-from perfd.client._recording.phase_clock import REST, Marks
+from perfd.client._recording.phase_clock import EVERYTHING, REST, SCOPES, Marks
+from perfd.client._recording.sampled_steps import Key, SampledSteps, Seconds
 from perfd.client._recording.single_steps import SingleSteps, Times
 from perfd.protocol import PASSES, PHASES, Activity, Compute, Phases
 
-Key = tuple[str, str]  # a scope, which is "data" inside a wait for data, and a phase
-Seconds = dict[Key, float]
-
-_KEPT_RATIO = 0.875  # of the earlier sampled steps' weight, at each new one
 _SHORT_GC_RATIO = 0.05  # of a phase. With less, the phase's time is its usual one
 _QUEUES_WORK = (*PASSES, "optimizer", "communication", "bubble")
 _NO_PASSES = Compute(seconds=0)
@@ -60,10 +57,10 @@ class PhaseTimer:
         # Since the latest report:
         self._open: Seconds = {}
         self._collecting: Seconds = {}  # the host's time in the collector
-        self._is_sampled = True
+        self._detail = EVERYTHING
         self._updates = _NO_UPDATES
         # On an accelerator:
-        self._mix: Seconds = {}  # of the latest sampled steps
+        self._sampled = SampledSteps()
         self._usual: Seconds = {}  # each phase's latest time without a long collection
         self._passes = _NO_PASSES
         self._steps = SingleSteps()
@@ -72,17 +69,18 @@ class PhaseTimer:
         """Add the time up to one of the trainer's calls. `activity` is the pause that it was in."""
         seconds, collecting = dict(self._open), self._collecting
         phase, since, gc_seconds = self._phase, self._since, self._gc_seconds
-        began_in, is_sampled = phase, self._is_sampled
+        began_in, detail = phase, self._detail
         last = (REST, until, marks.gc_seconds if marks else gc_seconds, None)
         for following, at, gc_total, moment in (*marks.marks, last) if marks else (last,):
             if moment is not None:
-                is_sampled &= moment.is_exact and moment.at is not None
+                detail = detail if moment.is_exact and moment.at is not None else SCOPES
                 at = at if moment.at is None else moment.at
             at = since if at < since else until if at > until else at
             if activity is None or activity == "data":
-                key = phase[:2]
+                key: Key = phase[:3]
                 if activity is not None:  # a loader may call modules, such as its transforms
-                    key = "data", "data" if phase is began_in or key[1] in PASSES else key[1]
+                    name = "data" if phase is began_in or key[1] in PASSES else key[1]
+                    key = "data", name, name
                 seconds[key] = seconds.get(key, 0.0) + at - since
                 if gc_total > gc_seconds:
                     collecting = {**collecting, key: collecting.get(key, 0) + gc_total - gc_seconds}
@@ -91,20 +89,21 @@ class PhaseTimer:
             self._phase, phase, since, gc_seconds = phase, following, at, gc_total
         self._open, self._collecting = seconds, collecting
         self._since, self._gc_seconds = since, gc_seconds
-        self._is_sampled = is_sampled and (marks is None or marks.is_sampled)
+        self._detail = min(detail, marks.detail) if marks else detail
         if marks:
             self.long_seconds = marks.long_seconds
 
     def end_interval(self, report: Report) -> None:
-        seconds, collecting, is_sampled = dict(self._open), self._collecting, self._is_sampled
-        self._open, self._collecting, self._is_sampled = {}, {}, True
+        seconds, collecting, detail = dict(self._open), self._collecting, self._detail
+        self._open, self._collecting, self._detail = {}, {}, EVERYTHING
+        is_sampled = detail == EVERYTHING
         if report.stalled_seconds > 0:
             _remove_stall(seconds, report.stalled_seconds)
         if not is_sampled:
-            seconds = self._like_the_sampled(seconds)
+            seconds = self._sampled.divide(seconds, collecting, report.flops, detail)
         elif report.is_on_a_device:
             _move_to_gc(seconds, self._idle_in(collecting, seconds))
-            self._mix = _added({k: v * _KEPT_RATIO for k, v in self._mix.items()}, seconds)
+            self._sampled = self._sampled.plus(seconds, report.flops)
         elif collecting:
             _move_to_gc(seconds, collecting)
         if report.is_warm:
@@ -147,25 +146,15 @@ class PhaseTimer:
         self._usual = usual
         return idle
 
-    def _like_the_sampled(self, seconds: Seconds) -> Seconds:
-        """Divide each scope's time as it was divided in the latest sampled steps."""
-        divided: Seconds = {}
-        for scope in {scope for scope, _ in seconds}:
-            taken = sum(part for key, part in seconds.items() if key[0] == scope)
-            mix = {key: part for key, part in self._mix.items() if key[0] == scope and part > 0}
-            whole = sum(mix.values())
-            divided |= {k: taken * v / whole for k, v in mix.items()} or {(scope, scope): taken}
-        return divided
-
     def since(self, earlier: Seconds, step_seconds: float, data_seconds: float) -> Phases:
         """Return the time since the totals were `earlier`. `step_seconds` leaves out the data."""
         totals = {key: max(value - earlier.get(key, 0), 0) for key, value in self.totals.items()}
-        in_data = {name: s for (scope, name), s in totals.items() if scope == "data" != name}
+        in_data = _by_name({key: s for key, s in totals.items() if key[0] == "data" != key[1]})
         seconds = _by_name(totals)
         # These two are remainders, because the first phase may come in the middle of a run.
         seconds["data"], seconds["rest"] = max(data_seconds - sum(in_data.values()), 0), 0
         seconds["rest"] = max(step_seconds + data_seconds - sum(seconds.values()), 0)
-        updates = {*PHASES, *(scope for scope, name in totals if name in PASSES)}
+        updates = {*PHASES, *(scope for scope, name, _ in totals if name in PASSES)}
         return Phases(
             seconds=seconds,
             during_data_seconds=in_data,
@@ -185,7 +174,7 @@ def _added(totals: Seconds, more: Seconds) -> Seconds:
 
 def _by_name(seconds: Seconds) -> dict[str, float]:
     by_name: dict[str, float] = {}
-    for (_, name), part in seconds.items():
+    for (_, name, _), part in seconds.items():
         by_name[name] = by_name.get(name, 0.0) + part
     return by_name
 
@@ -194,7 +183,7 @@ def _move_to_gc(seconds: Seconds, collecting: Seconds) -> None:
     for key, taken in collecting.items():
         if (moved := min(taken, seconds[key])) > 0 and key[1] != "compile":
             seconds[key] -= moved
-            seconds[key[0], "gc"] = seconds.get((key[0], "gc"), 0.0) + moved
+            seconds[key[0], "gc", key[2]] = seconds.get((key[0], "gc", key[2]), 0.0) + moved
 
 
 def _remove_stall(seconds: Seconds, stalled: float) -> None:

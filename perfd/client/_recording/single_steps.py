@@ -1,8 +1,8 @@
 """Keeps the times of a rank's latest single steps, which the daemon compares between ranks."""
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
+from perfd.client._recording.sampled_steps import Seconds
 from perfd.client._recording.sampling import is_chosen, smoothed
 from perfd.protocol import MAX_STEP_TIMES, StepTimes
 
@@ -18,9 +18,9 @@ class Times(NamedTuple):
     flops: float = 0
 
     @classmethod
-    def of(cls, seconds: Mapping[tuple[str, str], float], flops: float = 0) -> "Times":
+    def of(cls, seconds: Seconds, flops: float = 0) -> "Times":
         row = [sum(seconds.values()), 0, 0, 0, 0, flops]
-        for (_, name), part in seconds.items():
+        for (_, name, _), part in seconds.items():
             if column := _COLUMNS.get(name):
                 row[column] += part or _INSTANT
         return tuple.__new__(cls, row)

@@ -11,7 +11,8 @@ from perfd.client._recording.cumulative import TotalsDetector, work_between
 from perfd.client._recording.device_clock import Moment
 from perfd.client._recording.open_blocks import BlockKind
 from perfd.client._recording.phase_clock import Marks
-from perfd.client._recording.phase_timer import PhaseTimer, Report, Seconds
+from perfd.client._recording.phase_timer import PhaseTimer, Report
+from perfd.client._recording.sampled_steps import Seconds
 from perfd.client._recording.totals import RunningTotals
 from perfd.protocol import Activity, Phases
 

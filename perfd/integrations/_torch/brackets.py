@@ -1,6 +1,6 @@
-"""Wraps the places at which an optimizer, a compilation or a wait for other ranks begins and ends.
+"""Wraps the places at which a compilation or a wait for other ranks begins and ends.
 
-`hooks` has the forward and the backward pass. A place that this torch lacks costs only its phase.
+`hooks` has the passes. A place that this torch lacks costs only its phase.
 """
 
 import functools
@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from perfd.client._default import current_log
-from perfd.integrations._torch import hooks, phases
-from perfd.integrations._torch.hooks import untraced
+from perfd.integrations._torch import hooks, optimizers, phases
+from perfd.integrations._torch.untraced import untraced
 
 # Every collective of torch.distributed calls one of these. Its functions stay as they are, because
 # scripts import them by name, and torch.compile knows them by identity.
@@ -29,7 +29,6 @@ _COMMUNICATORS = ("torch.distributed.", "deepspeed.")
 _PIPELINES = "torch.distributed.pipelining.schedules"
 
 _has_started = False
-_optimizers: list[phases.Entered | None] = []  # one optimizer's step may call another's
 _compilations: list[phases.Entered | None] = []
 
 
@@ -42,10 +41,10 @@ def start() -> None:
     _has_started = True
     hooks.watch_backward_passes()
     hooks.watch_modules()
-    hooks.skip_frames(_before_step, _after_step, _begin_compiling, _end_compiling, _inside)
+    hooks.skip_frames(_begin_compiling, _end_compiling, _inside)
     hooks.skip_frames(_Method.__get__, _in_a_collective, _in_a_stream_wait, _with_ddp)
     for watch in (
-        _watch_optimizers,
+        optimizers.watch_optimizers,
         _watch_compiler,
         _watch_collectives,
         _watch_ddp,
@@ -71,25 +70,6 @@ def _inside(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: An
 communicating = functools.partial(_inside, "communication")
 optimizing = functools.partial(_inside, "optimizer")
 _in_a_bubble = functools.partial(_inside, "bubble")
-
-
-def _watch_optimizers() -> None:
-    module = sys.modules["torch.optim.optimizer"]
-    module.register_optimizer_step_pre_hook(_before_step)
-    module.register_optimizer_step_post_hook(_after_step)
-
-
-def _before_step(*_: Any) -> None:
-    if hooks.is_compiling():  # an optimizer's step has a graph break here anyway
-        torch._dynamo.graph_break()
-    _optimizers.append(untraced(phases.enter, "optimizer"))
-
-
-def _after_step(*_: Any) -> None:
-    if hooks.is_compiling():
-        torch._dynamo.graph_break()
-    if _optimizers and (entered := _optimizers.pop()):
-        untraced(phases.leave, entered)
 
 
 def _watch_compiler() -> None:
@@ -153,7 +133,7 @@ def _in_a_collective(function: Callable[..., Any], /, *args: Any, **kwargs: Any)
 
 
 def _begin_waiting() -> phases.Entered | None:
-    return phases.enter("communication") if phases.is_compute_stream() else None
+    return phases.enter("communication") if phases.times_a_wait_on() else None
 
 
 def _watch_ddp() -> None:
@@ -164,7 +144,8 @@ def _watch_ddp() -> None:
 
 
 def _with_ddp(prepare: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    phases.state.has_ddp = True
+    if not phases.state.has_ddp:
+        phases.state.has_ddp = untraced(torch.distributed.get_world_size) != 1
     return prepare(*args, **kwargs)
 
 
@@ -180,7 +161,7 @@ def _in_a_stream_wait(wait: Callable[..., Any], stream: Any, /, *args: Any, **kw
         return wait(stream, *args, **kwargs)
     caller = sys._getframe(1).f_back  # that of the wrapper
     module = str(caller and caller.f_globals.get("__name__"))
-    if module.startswith(_COMMUNICATORS) and untraced(phases.is_compute_stream, stream):
+    if module.startswith(_COMMUNICATORS) and untraced(phases.times_a_wait_on, stream):
         return communicating(wait, stream, *args, **kwargs)
     return wait(stream, *args, **kwargs)
 

@@ -19,10 +19,10 @@ from perfd.integrations._torch import phases
 from perfd.integrations._torch.graphs import Graph
 from perfd.integrations._torch.measuring import has_compiled_autograd
 from perfd.integrations._torch.operators import active_counter, uncounted
+from perfd.integrations._torch.untraced import untraced
 
 Around = Callable[..., Any]  # takes the function, and its arguments
 
-_set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
 is_compiling = getattr(torch.compiler, "is_dynamo_compiling", None) or torch._utils.is_compiling
 _Module = torch.nn.Module
 _RAISED = object()
@@ -51,18 +51,6 @@ class _State:
 
 
 state = _State()
-
-
-def untraced(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Call a function of perfd's. torch.compile leaves it alone, and an error is only logged."""
-    compiler = _set_eval_frame(None)
-    try:
-        return function(*args, **kwargs)
-    except Exception as error:
-        current_log().unexpected(f"{function.__name__}()", error)
-        return None
-    finally:
-        _set_eval_frame(compiler)
 
 
 def skip_frames(*functions: Any) -> None:
@@ -236,7 +224,7 @@ def _time_backward(tensors: Any) -> Callable[[], None] | None:
             phases.leave(outermost)
 
     is_watched = phases.state.has_ddp and not has_compiled_autograd()
-    if is_watched and node is not None and phases.is_compute_stream():
+    if is_watched and node is not None and phases.times_a_wait_on():
         with current_log().guard("timing DDP's wait"):
             skip_frames(begin_waiting, queue)
             hook = node.register_prehook(queue)

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from perfd.integrations._torch import brackets, hooks, watching
-from perfd.integrations._torch.hooks import untraced
 from perfd.integrations._torch.loop import Loop
+from perfd.integrations._torch.untraced import untraced
 from perfd.integrations._tracking import read_state
 
 

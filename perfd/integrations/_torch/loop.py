@@ -72,7 +72,9 @@ class Loop(Events):
             self._signs.on_call(args)
 
     def on_evaluation(self) -> None:
-        if self.tracker and not (self._end_evaluation or self.probe.is_in_a_step):
+        if self.tracker and self.tracker.session.recorder.phases.is_in_a_named_phase:
+            self._resume_training()  # the script has said that this is a part of the step
+        elif self.tracker and not (self._end_evaluation or self.probe.is_in_a_step):
             self._end_evaluation = self.tracker.session.begin_pause("eval")
 
     def on_backward(self, tensors: Any) -> None:
@@ -212,7 +214,8 @@ class Loop(Events):
         self._has_spoken = True
         reason = self._why_not or (
             "no step has ended. perfd waits for step() of a torch.optim.Optimizer. If the loop "
-            "has none, call perfd.client.report(step, tokens, flops) after each step"
+            "has none, or compiles it with fullgraph=True, call perfd.client.report(step, tokens, "
+            "flops) after each step"
         )
         if os.environ.get("RANK", "0") == "0":
             text = f"backward passes have run, and nothing has been counted: {reason}"

@@ -10,6 +10,7 @@ import re
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ import torch.utils.checkpoint
 from perfd.integrations._guards import guarded
 from perfd.integrations._torch import kernels
 from perfd.integrations._torch.operators import OperatorCounter, Tally, active_counter, uncounted
+from perfd.integrations._torch.untraced import untraced
 
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
@@ -68,10 +70,13 @@ class BackwardCount:
             tally.operators += 1
             name = node.name()
             if name == _COMPILED:
-                self._handles.append(node.register_prehook(self._adding_graph(node)))
+                self._handles.append(
+                    node.register_prehook(partial(untraced, self._adding_graph(node)))
+                )
             elif hasattr(node, "_forward_cls") or _MAY_MULTIPLY.search(name):
                 count = NodeCounter(node, tally, self._came_from_outside(node))
-                self._handles += [node.register_prehook(count.begin), node.register_hook(count.end)]
+                self._handles.append(node.register_prehook(partial(untraced, count.begin)))
+                self._handles.append(node.register_hook(partial(untraced, count.end)))
 
     def stop(self) -> None:
         while self._handles:
@@ -110,13 +115,11 @@ class NodeCounter(OperatorCounter):
         self.total, self.is_outside = total, is_outside
         self._is_custom = kind is not None or "CppNode" in self.name
 
-    @guarded
     def begin(self, gradients: Any) -> None:
         if self._is_custom and not kernels.is_harmless(self.name.rstrip(">")):
             self.writes = kernels.Writes(gradients)
         self.start()
 
-    @guarded
     def end(self, gradients: Any, _: Any) -> None:
         self.stop()
         tally, writes, self.writes = self.tally, self.writes, None

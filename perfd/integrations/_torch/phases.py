@@ -57,9 +57,12 @@ def _is_autograds(clock: PhaseClock) -> bool:
     return clock.open.outer is not None and _graph_task() != -1
 
 
-def is_compute_stream(stream: Any = None) -> bool:
-    """Return whether the step's own work is queued on this stream, or else on the current one."""
+def times_a_wait_on(stream: Any = None) -> bool:
+    """Return whether to time a wait of this stream, or else of the current one.
+
+    Only the stream that the step's own work is queued on keeps the step waiting.
+    """
     session = Session.reporting
-    if session is None or not session.recorder.phases.is_sampled:
+    if session is None or not session.recorder.phases.times_a_wait:
         return False
     return session.recorder.device_clock.is_its_stream(stream)

@@ -9,8 +9,8 @@ import torch
 
 from perfd.client._session import End, Session
 from perfd.integrations._torch import brackets, hooks, phases
-from perfd.integrations._torch.hooks import untraced
 from perfd.integrations._torch.loop import Loop
+from perfd.integrations._torch.untraced import may_break_the_graph, untraced
 from perfd.integrations._tracking import Request
 
 # The functions that write a checkpoint. Each is wrapped under all the names that torch gives it.
@@ -101,7 +101,9 @@ def _on_optimizer(create: Callable[..., None], *args: Any, **kwargs: Any) -> Non
 
 
 def _after_step(optimizer: Any, *_: Any) -> None:
-    if hooks.is_compiling():  # an optimizer's step has a graph break here anyway
+    if hooks.is_compiling():  # torch's own optimizers have a graph break here anyway
+        if not may_break_the_graph():
+            return
         torch._dynamo.graph_break()
     if loop is not None:
         untraced(loop.on_optimizer_step, optimizer)
