@@ -26,7 +26,7 @@ from perfd.client._recording.open_blocks import BlockHandle, BlockKind, activity
 from perfd.client._recording.phase_clock import Phase, PhaseClock
 from perfd.client._recording.recorder import Recorder
 from perfd.client._sender import Sender
-from perfd.protocol import COUNT_VARIABLES, FlopsSource, Status
+from perfd.protocol import COUNT_VARIABLES, PASSES, FlopsSource, Status
 
 __all__ = ["DeviceCounts", "End", "Phase", "PhaseClock", "Session", "timed"]
 
@@ -128,7 +128,18 @@ class Session:
         return end
 
     def begin_compute(self) -> End:
-        return self._begin("compute")
+        end, clock = self._begin("compute"), self.recorder.phases
+        is_timed = clock.times_collections and self.recorder.device_clock.is_on_its_thread
+        if not is_timed or clock.open.name in PASSES:
+            return end
+        # The probe times this run, and the script says that this is the model's work too.
+        end_forward = self.recorder.named_phases.begin("forward")
+
+        def end_both() -> None:
+            end_forward()
+            end()
+
+        return end_both
 
     def begin_phase(self, name: object) -> End:
         if isinstance(name, str) and name == "data":

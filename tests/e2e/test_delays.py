@@ -30,7 +30,8 @@ def test_each_fault_is_named_and_the_shares_are_those_injected(tmp_path, fault, 
         result = run([*PERFD, "run", *flags, "--", *torchrun(TRAINER, tmp_path, 60, fault)], env)
     assert result.returncode == 0, result.stderr
     (summary,) = json.loads((tmp_path / "summary.json").read_text())["runs"]
-    (finding,) = summary["findings"]
+    # The injected padding takes about a fifth of the step, so it may be a bottleneck too.
+    (finding,) = [each for each in summary["findings"] if each["cause"] != "padding"]
     assert (finding["kind"], finding["rank"]) == (kind, 1)
     assert f"note       {finding['message']}" in result.stderr
 

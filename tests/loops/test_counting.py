@@ -294,7 +294,7 @@ def test_compiled_autograd_is_left_alone_and_named(result, backend):
 def test_a_call_inside_vmap_has_no_counts_and_a_reason(result):
     attach()
     inputs = torch.randn(5, 3, 8)
-    train(lambda: nn.Linear(8, 8), lambda model: (model(inputs) + torch.vmap(model)(inputs)).sum())
+    train(lambda: nn.Linear(8, 8), lambda m: (m(inputs) + torch.vmap(m)(inputs)).sum(), steps=100)
     view = result(warnings=1)
     assert (view["trained_flops"], view["overall"]["samples_per_second"]) == (None, None)
     assert "Linear runs inside vmap" in view["overall"]["absent"]["mfu_ratio"]

@@ -191,6 +191,18 @@ def test_a_loop_that_reports_by_itself_gets_its_phases_and_its_waits_for_data(lo
     assert sim.view().trained_tokens == 7 * STEPS
 
 
+def test_what_a_script_marks_as_compute_is_its_forward_pass(loop, device):
+    optimizer = loop.Optimizer(loop.model.parameters())
+    for step in range(1, STEPS + 1):
+        with perfd.client.compute():
+            loss = loop.model(torch.ones(2, 4)).sum()
+            device.run(0.33 * (step > 2))  # the probe begins to time in step 2
+        loss.backward()
+        optimizer.step()
+        perfd.client.report(step, 7, 1e14)
+    assert loop.shares() == of({**USUAL, "forward": 0.5})
+
+
 def test_with_the_timing_off_no_event_is_added(loop, device, sim, monkeypatch):
     monkeypatch.setenv("PERFD_PHASES", "0")
     attach()

@@ -27,6 +27,8 @@ SLICE = Slice(
 
 def golden_scrape():
     sim, uuid = Simulation(), FakeDriver.uuid
+    sim.now -= 21  # the other runs keep the times that they have in the released scrape
+    sim.restart_daemon()
     (grpo,) = sim.job(1, run="grpo")
     sim.steps([grpo], 21, lambda *_: {"generation": 0.5, "forward": 0.125, "backward": 0.375})
     grpo.end()

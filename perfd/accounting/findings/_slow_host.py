@@ -24,12 +24,14 @@ def find(facts: RunFacts) -> list[Finding]:
     host = {process: _host_seconds(*pair) for process, pair in summaries.items()}
     waits = {process: pair[0].communication_seconds for process, pair in summaries.items()}
     shares = {p: sum(facts.phases[p].get(name, 0) for name in HOST_PHASES) for p in summaries}
+    work, _ = facts.comparison.work
     peers_waits, peers_shares, slow = peers_medians(waits), peers_medians(shares), {}
     for process, peers in peers_medians(host).items():
         excess, step_seconds = host[process] - peers, summaries[process][0].step_seconds
         if (
             excess >= SLOW_HOST.threshold * step_seconds
-            and host[process] >= _LEAST_FACTOR * peers
+            # A rank that is given more work needs more time for it. That is `imbalance`.
+            and host[process] >= _LEAST_FACTOR * peers * max(work.get(process, (1,))[0], 1)
             # When all ranks slow down, the latest snapshot shows more of it than the others do.
             and shares[process] - peers_shares[process] >= SLOW_HOST.threshold / 2
             # Or else it only waits for a peer, in a place where perfd sees no collective.
