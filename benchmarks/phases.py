@@ -1,17 +1,28 @@
 """What the whole probe adds to a step of a 32-layer model, beside TraceML on the same loop.
 
-Each round starts one script several times: alone, under `perfd run`, and under `traceml run`.
+One script runs alone, under `perfd run` and under `traceml run`. The processes take turns on one
+core, a few steps at a time, so that a shared machine's changing speed cancels out.
 """
 
+import contextlib
+import os
+import socket
+import subprocess
 import sys
+import tempfile
+import textwrap
+from multiprocessing.connection import Listener
+from pathlib import Path
+from statistics import median
 
-from benchmarks.plain_loop import PROGRAMS, result_of
+from benchmarks.plain_loop import PROGRAMS
 from benchmarks.targets import main, note, target
 
-ROUNDS = 5
-# The layers are tiny, so that microseconds show. It prints its fastest block of steps.
+ROUNDS, TURNS, WARMUP_TURNS = 7, 100, 10
+# The layers are tiny, so that microseconds show.
 SCRIPT = """
-    import contextlib, json, time, torch
+    import contextlib, os, time, torch
+    from multiprocessing.connection import Client
     from torch import nn
 
     torch.set_num_threads(1)
@@ -20,16 +31,21 @@ SCRIPT = """
     {set_up}
     optimizer = torch.optim.SGD(model.parameters(), 0.001)
 
-    def block():
+    def block(steps):
         began_at = time.perf_counter()
-        for _ in range({steps}):
+        for _ in range(steps):
             with around(model):
                 model(ids).square().mean().backward()
                 optimizer.step()
                 optimizer.zero_grad()
-        return (time.perf_counter() - began_at) / {steps}
+        return (time.perf_counter() - began_at) / steps
 
-    print("RESULT", json.dumps(min(block() for _ in range({blocks}))), flush=True)
+    block(2)
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    with Client("{address}") as driver:
+        while steps := driver.recv():
+            block(1)  # to fill the caches
+            driver.send(block(steps))
 """
 TRACEML = "import traceml_ai; traceml_ai.init(mode='auto'); around = traceml_ai.trace_step"
 # torch's fake group of two ranks runs all of FSDP2's code, and has no network to add noise.
@@ -41,31 +57,64 @@ FSDP = """from torch.testing._internal.distributed.fake_pg import FakeStore
 PERFD = [PROGRAMS / "perfd", "run", "--", sys.executable]
 
 
-def fastest(runs, **sizes):
-    """Return the microseconds in a step, for each pair of a set-up and a command."""
-    scripts = [(SCRIPT.format(set_up=set_up, **sizes), *command) for set_up, command in runs]
-    rounds = [[result_of(*each) for each in scripts] for _ in range(ROUNDS)]
-    return [1e6 * min(column) for column in zip(*rounds, strict=True)]
+@contextlib.contextmanager
+def started(set_up, command):
+    """Start the script, and give a function that times some steps of it, in µs."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        socket.socket() as nobody,
+        Listener(f"{folder}/turns") as listener,
+    ):
+        nobody.bind(("127.0.0.1", 0))
+        script = SCRIPT.format(set_up=set_up, address=listener.address)
+        Path(folder, "train.py").write_text(textwrap.dedent(script))
+        url = f"http://127.0.0.1:{nobody.getsockname()[1]}"
+        env = {**os.environ, "PERFD_URL": url, "PERFD_PEAK_TFLOPS": "1"}
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        with (
+            subprocess.Popen([*command, "train.py"], cwd=folder, env=env, **quiet),
+            listener.accept() as trainer,
+        ):
+            yield lambda steps: trainer.send(steps) or 1e6 * trainer.recv()
+            trainer.send(0)
+
+
+def one_round(runs, steps):
+    """Return the first run's time for a step, and what each other run adds to it."""
+    with contextlib.ExitStack() as stack:
+        timers = [stack.enter_context(started(*each)) for each in runs]
+        turns = [[timer(steps) for timer in timers] for _ in range(TURNS)][WARMUP_TURNS:]
+    rows = [(alone, *(each - alone for each in others)) for alone, *others in turns]
+    return [median(column) for column in zip(*rows, strict=True)]
+
+
+def measure(runs, steps):
+    """Return the medians over fresh processes, and print the range of the second run."""
+    columns = list(zip(*(one_round(runs, steps) for _ in range(ROUNDS)), strict=True))
+    note("Added by perfd in the best round", min(columns[1]))
+    note("Added by perfd in the worst round", max(columns[1]))
+    return [median(column) for column in columns]
 
 
 def plain():
     """The time that is added to a step of 32 layers, in µs"""
     runs = [("", [sys.executable]), ("", PERFD), ("", ["env", "PERFD_PHASES=0", *PERFD])]
-    runs.append((TRACEML, [PROGRAMS / "traceml", "run"]))
-    alone, perfd, without_phases, other = fastest(runs, steps=256, blocks=10)
+    alone, perfd, without_phases, other = measure(
+        [*runs, (TRACEML, [PROGRAMS / "traceml", "run"])], 16
+    )
     note("The loop alone", alone)
-    note("Added by TraceML", other - alone)
-    target("Added by perfd", perfd - alone, below=other - alone)
-    note("  With PERFD_PHASES=0", without_phases - alone)
-    note("perfd's step over TraceML's", perfd / other)
+    note("Added by TraceML", other)
+    target("Added by perfd", perfd, below=other)
+    note("  With PERFD_PHASES=0", without_phases)
+    note("perfd's step over TraceML's", (alone + perfd) / (alone + other))
 
 
 def fsdp():
-    """The same under FSDP2, with each layer sharded on its own"""
-    alone, perfd = fastest([(FSDP, [sys.executable]), (FSDP, PERFD)], steps=8, blocks=20)
-    note("The loop alone, in µs", alone)
-    note("Added by perfd, in µs", perfd - alone)
-    target("In percent of a step of one second", (perfd - alone) / 1e4, below=0.1)
+    """The same under FSDP2, with each layer sharded on its own, in µs"""
+    alone, perfd = measure([(FSDP, [sys.executable]), (FSDP, PERFD)], 2)
+    note("The loop alone", alone)
+    note("Added by perfd", perfd)
+    target("In percent of a step of one second", perfd / 1e4, below=0.1)
 
 
 if __name__ == "__main__":

@@ -199,6 +199,7 @@ def test_what_a_script_marks_as_compute_is_its_forward_pass(loop, device):
             device.run(0.33 * (step > 2))  # the probe begins to time in step 2
         loss.backward()
         optimizer.step()
+        device.synchronize()
         perfd.client.report(step, 7, 1e14)
     assert loop.shares() == of({**USUAL, "forward": 0.5})
 
