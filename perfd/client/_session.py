@@ -23,12 +23,11 @@ from perfd.client._recording.counts import in_order
 from perfd.client._recording.device_copies import DeviceCounts
 from perfd.client._recording.device_watch import ReadAllocator
 from perfd.client._recording.open_blocks import BlockHandle, BlockKind, activity_of
-from perfd.client._recording.phase_clock import Phase, PhaseClock
 from perfd.client._recording.recorder import Recorder
 from perfd.client._sender import Sender
 from perfd.protocol import COUNT_VARIABLES, PASSES, FlopsSource, Status
 
-__all__ = ["DeviceCounts", "End", "Phase", "PhaseClock", "Session", "timed"]
+__all__ = ["DeviceCounts", "End", "Session", "timed"]
 
 _NO_STATE = "Training goes on, but the totals leave out the work before it, and there is no goodput"
 # What a forked child inherited. Freeing its CUDA events there would abort the child.

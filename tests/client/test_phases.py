@@ -209,7 +209,8 @@ def test_the_collectors_callback_runs_no_python_code_and_leaves_with_the_run(sim
     """Python would run a signal handler in it, and swallow the handler's exception."""
     timer, calls = GcTimer(time.monotonic), []
     others, gc.callbacks[:] = gc.callbacks[:], []
-    gc.collect()
+    while gc.collect():  # or a finalizer of an earlier test would run
+        pass
     timer.start()
     sys.setprofile(lambda frame, event, _: calls.append(event))
     began_at = time.monotonic()

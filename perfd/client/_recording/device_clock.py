@@ -82,9 +82,7 @@ class DeviceClock:
 
     def is_its_stream(self, stream: Any) -> bool:
         """Return whether this stream, or with None the current one, is the step's own."""
-        if self.stream is None or self.device is None:
-            return stream is None
-        if stream is None:
+        if stream is None and self.device is not None:
             stream = self.device.backend.current_stream(self.device.indices[0])
         return bool(stream == self.stream)
 

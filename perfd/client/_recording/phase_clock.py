@@ -17,7 +17,7 @@ SCOPES, PLACES, EVERYTHING = range(3)
 _EVENT_SECONDS, _EVENT_BUDGET_RATIOS = 15e-6, {PLACES: 0.002, EVERYTHING: 0.0005}
 _FEWEST_SAMPLED_RATIO = 1 / 64
 _HOLD_NO_OTHER = ("communication", "bubble", "compile")
-_HOLD_MANY_WAITS = (*PASSES, "optimizer")
+_DETAIL_FOR_A_WAIT = dict.fromkeys((*PASSES, "optimizer"), EVERYTHING)  # these hold many waits
 
 
 class Phase(NamedTuple):
@@ -70,6 +70,7 @@ class PhaseClock:
     ) -> None:
         self.open, self.since = REST, 0.0
         self.detail = SCOPES  # of this step
+        self.times_a_wait = False  # that begins now
         self.is_used = self.times_collections = False
         self.pause_limit = PAUSE_LIMIT_SECONDS
         self._collector = GcTimer(clock)
@@ -84,11 +85,6 @@ class PhaseClock:
         # The events that each detail needs: in a usual step, and since the latest report.
         self._usual_events = dict.fromkeys(_EVENT_BUDGET_RATIOS, 0.0)
         self._events = dict.fromkeys(_EVENT_BUDGET_RATIOS, 0)
-
-    @property
-    def times_a_wait(self) -> bool:
-        """Whether a wait that begins now would be timed."""
-        return self.detail >= (EVERYTHING if self.open.name in _HOLD_MANY_WAITS else PLACES)
 
     @property
     def is_in_a_named_phase(self) -> bool:
@@ -114,7 +110,7 @@ class PhaseClock:
             scope, is_long = name, True
         elif name not in PHASES:
             scope, is_long = (scope if _is_in_a_pass(outer) else name), True
-        place = outer.name if name == "communication" and outer.name in _HOLD_MANY_WAITS else name
+        place = outer.name if name == "communication" and outer.name in _DETAIL_FOR_A_WAIT else name
         phase = tuple.__new__(Phase, (scope, name, place, outer, is_long, handle))
         self.is_used = True
         self._switch(phase)
@@ -132,8 +128,8 @@ class PhaseClock:
         earlier, now = self.open, self._clock()
         if phase.is_long != earlier.is_long:
             self._long = self._long_after(now, is_open=phase.is_long)
-        self.open, self.since = phase, now
-        moment = None
+        self.open, self.since, moment = phase, now, None
+        self.times_a_wait = self.detail >= _DETAIL_FOR_A_WAIT.get(phase.name, PLACES)
         if not self._is_on:
             return
         if self._device_clock.stream is not None:
@@ -167,6 +163,7 @@ class PhaseClock:
         if self._is_on:
             is_on_a_device = self._device_clock.stream is not None
             self.detail = self._choose(now, step) if is_on_a_device else EVERYTHING
+            self.times_a_wait = self.detail >= _DETAIL_FOR_A_WAIT.get(self.open.name, PLACES)
             if self.open is not self._marked:
                 self._switch(self.open)
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from perfd.client._default import current_log
+from perfd.client._session import End, Session
 from perfd.integrations._torch import hooks, optimizers, phases
 from perfd.integrations._torch.untraced import untraced
 
@@ -29,7 +30,7 @@ _COMMUNICATORS = ("torch.distributed.", "deepspeed.")
 _PIPELINES = "torch.distributed.pipelining.schedules"
 
 _has_started = False
-_compilations: list[phases.Entered | None] = []
+_compilations: list[End | None] = []
 
 
 def start() -> None:
@@ -57,17 +58,16 @@ def start() -> None:
 
 
 def _inside(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    entered = None
+    end_phase = None
     try:
         if not hooks.is_compiling():
-            entered = untraced(phases.enter, name)
+            end_phase = untraced(phases.enter, name)
         return function(*args, **kwargs)
     finally:
-        if entered is not None:
-            untraced(phases.leave, entered)
+        if end_phase is not None:
+            untraced(end_phase)
 
 
-communicating = functools.partial(_inside, "communication")
 optimizing = functools.partial(_inside, "optimizer")
 _in_a_bubble = functools.partial(_inside, "bubble")
 
@@ -85,8 +85,8 @@ def _begin_compiling(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
 
 
 def _end_compiling(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if _compilations and (entered := _compilations.pop()):
-        untraced(phases.leave, entered)
+    if _compilations and (end_phase := _compilations.pop()):
+        untraced(end_phase)
     return run(*args, **kwargs)
 
 
@@ -121,19 +121,14 @@ def _watch_collectives() -> None:
 
 
 def _in_a_collective(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """On another stream than the step's, a collective runs beside the compute and costs nothing."""
-    entered = None
+    end_phase = None
     try:
         if not hooks.is_compiling():
-            entered = untraced(_begin_waiting)
+            end_phase = untraced(phases.begin_waiting)
         return function(*args, **kwargs)
     finally:
-        if entered is not None:
-            untraced(phases.leave, entered)
-
-
-def _begin_waiting() -> phases.Entered | None:
-    return phases.enter("communication") if phases.times_a_wait_on() else None
+        if end_phase is not None:
+            untraced(end_phase)
 
 
 def _watch_ddp() -> None:
@@ -157,13 +152,19 @@ def _watch_streams() -> None:
 
 
 def _in_a_stream_wait(wait: Callable[..., Any], stream: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if hooks.is_compiling():
+    """FSDP has seven of these for each layer in a step, so the cheap checks come first."""
+    recorder = None if hooks.is_compiling() else Session.reporting and Session.reporting.recorder
+    if not recorder or not recorder.phases.times_a_wait or recorder.device_clock.stream is None:
         return wait(stream, *args, **kwargs)
-    caller = sys._getframe(1).f_back  # that of the wrapper
-    module = str(caller and caller.f_globals.get("__name__"))
-    if module.startswith(_COMMUNICATORS) and untraced(phases.times_a_wait_on, stream):
-        return communicating(wait, stream, *args, **kwargs)
-    return wait(stream, *args, **kwargs)
+    end_phase = None
+    try:
+        caller = sys._getframe(1).f_back  # that of the wrapper
+        if str(caller and caller.f_globals.get("__name__")).startswith(_COMMUNICATORS):
+            end_phase = untraced(phases.begin_waiting, stream)
+        return wait(stream, *args, **kwargs)
+    finally:
+        if end_phase is not None:
+            untraced(end_phase)
 
 
 def watch_pipelines(module: Any) -> None:

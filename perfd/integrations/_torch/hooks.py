@@ -81,21 +81,21 @@ def _call_module(call: Any, module: Any, args: Any, kwargs: Any) -> Any:
         untraced(_note_autocast)
     if state.is_inside:
         return call(*args, **kwargs)
-    end, entered, output = None, None, _RAISED
+    end, end_phase, output = None, None, _RAISED
     try:
         if listener is not None:
             end = untraced(listener.begin_call, module, args, kwargs)
         if name := "forward" if torch.is_grad_enabled() else phases.state.without_gradients:
-            entered = untraced(phases.enter, name)
-        if end is not None or (entered is not None and listener is None):
+            end_phase = untraced(phases.enter, name)
+        if end is not None or (end_phase is not None and listener is None):
             state.is_inside = True
         output = call(*args, **kwargs)
         return output
     finally:
-        if end is not None or (entered is not None and listener is None):
+        if end is not None or (end_phase is not None and listener is None):
             state.is_inside = False
-        if entered is not None:
-            untraced(phases.leave, entered)
+        if end_phase is not None:
+            untraced(end_phase)
         if end is not None:
             untraced(end, None if output is _RAISED else output, output is not _RAISED)
 
@@ -207,12 +207,12 @@ def _time_backward(tensors: Any) -> Callable[[], None] | None:
     DDP waits for its all-reduces in a callback, which autograd runs after the last node. The first
     node queues a callback ahead of that one. From there to the end, the pass only waits.
     """
-    entered = [phases.enter("backward")]  # None inside another one, as in reentrant checkpointing
+    ends = [phases.enter("backward")]  # None inside another one, as in reentrant checkpointing
     first = tensors[0] if isinstance(tensors, tuple | list) and tensors else tensors
     node, hook = getattr(first, "grad_fn", None), None
 
     def begin_waiting() -> None:
-        entered.append(untraced(phases.enter, "communication"))
+        ends.append(untraced(phases.enter, "communication"))
 
     def queue(_: Any) -> None:
         untraced(torch.autograd.Variable._execution_engine.queue_callback, begin_waiting)
@@ -220,8 +220,8 @@ def _time_backward(tensors: Any) -> Callable[[], None] | None:
     def leave() -> None:
         if hook is not None:
             hook.remove()
-        if outermost := next(filter(None, entered), None):
-            phases.leave(outermost)
+        if outermost := next(filter(None, ends), None):
+            outermost()
 
     is_watched = phases.state.has_ddp and not has_compiled_autograd()
     if is_watched and node is not None and phases.times_a_wait_on():

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from perfd.client._session import End
 from perfd.integrations._torch import hooks, phases
 from perfd.integrations._torch.untraced import is_under_the_compiler, may_break_the_graph, untraced
 
@@ -16,7 +17,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 # An object of another class may have methods that the optimizer uses, so it is left alone.
 _PLAIN_CLOSURES = (FunctionType, MethodType, functools.partial)
 
-_steps: list[phases.Entered | None] = []  # one optimizer's step may call another's
+_steps: list[End | None] = []  # one optimizer's step may call another's
 
 
 def watch_optimizers() -> None:
@@ -50,9 +51,9 @@ def _with_a_timed_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Argu
 
 
 def _outside_the_step(closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if hooks.is_compiling() or not _steps or (entered := _steps[-1]) is None:
+    if hooks.is_compiling() or not _steps or (end_phase := _steps[-1]) is None:
         return closure(*args, **kwargs)
-    untraced(phases.leave, entered)
+    untraced(end_phase)
     _steps[-1] = None
     result = closure(*args, **kwargs)
     _steps[-1:] = [untraced(phases.enter, "optimizer")]
@@ -64,5 +65,5 @@ def _after_step(*_: Any) -> None:
         if not may_break_the_graph():
             return
         torch._dynamo.graph_break()
-    if _steps and (entered := _steps.pop()):
-        untraced(phases.leave, entered)
+    if _steps and (end_phase := _steps.pop()):
+        untraced(end_phase)

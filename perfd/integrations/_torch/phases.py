@@ -2,14 +2,12 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import torch
 
 from perfd.client._default import options_with
-from perfd.client._session import End, Phase, PhaseClock, Session
-
-Entered = tuple[PhaseClock, Phase]
+from perfd.client._session import End, Session
 
 _graph_task: Callable[[], int] = getattr(torch._C, "_current_graph_task_id", lambda: -1)
 
@@ -28,41 +26,35 @@ def is_wanted() -> bool:
     return options.phases and not options.disabled
 
 
-def enter(name: str) -> Entered | None:
-    """Begin a phase, unless nobody waits for this thread. Return what `leave` takes."""
+def enter(name: str) -> End | None:
+    """Begin a phase, unless nobody waits for this thread. Return the function that ends it."""
     session = Session.reporting
     if session is None or not state.is_on:
         return None
-    recorder = session.recorder
+    recorder, clock = session.recorder, session.recorder.phases
     # On an accelerator, a backward pass runs on a thread of autograd's.
-    if recorder.device_clock.thread != threading.get_ident() and not _is_autograds(recorder.phases):
+    is_its_thread = recorder.device_clock.thread == threading.get_ident()
+    if not is_its_thread and (clock.open.outer is None or _graph_task() == -1):
         return None
-    clock = recorder.phases
     if not clock.times_collections:
         clock.time_collections()
     phase = clock.enter(name)
-    return None if phase is None else (clock, phase)
-
-
-def leave(entered: Entered) -> None:
-    entered[0].leave(entered[1])
+    return None if phase is None else partial(clock.leave, phase)
 
 
 def begin(name: str) -> End:
-    entered = enter(name)
-    return lambda: leave(entered) if entered else None
+    return enter(name) or (lambda: None)
 
 
-def _is_autograds(clock: PhaseClock) -> bool:
-    return clock.open.outer is not None and _graph_task() != -1
+def begin_waiting(stream: object = None) -> End | None:
+    """Begin a wait of this stream, or else of the current one, if that holds the step up."""
+    return enter("communication") if times_a_wait_on(stream) else None
 
 
-def times_a_wait_on(stream: Any = None) -> bool:
-    """Return whether to time a wait of this stream, or else of the current one.
-
-    Only the stream that the step's own work is queued on keeps the step waiting.
-    """
+def times_a_wait_on(stream: object = None) -> bool:
+    """A wait of another stream than the step's runs beside the compute, and costs nothing."""
     session = Session.reporting
     if session is None or not session.recorder.phases.times_a_wait:
         return False
-    return session.recorder.device_clock.is_its_stream(stream)
+    clock = session.recorder.device_clock
+    return stream is None if clock.stream is None else clock.is_its_stream(stream)

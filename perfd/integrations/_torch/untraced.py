@@ -17,7 +17,7 @@ def untraced(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     try:
         return function(*args, **kwargs)
     except Exception as error:
-        current_log().unexpected(f"{function.__name__}()", error)
+        current_log().unexpected(f"{getattr(function, 'func', function).__name__}()", error)
         return None
     finally:
         _set_eval_frame(compiler)
