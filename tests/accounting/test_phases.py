@@ -174,6 +174,38 @@ def test_the_loss_to_one_ranks_phase_includes_its_peers_wait(sim, name):
     assert view.update_mfu_ratio == (approx(0.3 / 0.7) if name == "samples" else None)
 
 
+@pytest.mark.parametrize(("step_seconds", "layers"), [(1, 96), (10, 2000)])
+def test_a_slow_device_is_named_from_a_few_sampled_steps(sim, step_seconds, layers):
+    """The waits inside the passes are so many that perfd times them in few steps."""
+    ranks, sampled = sim.job(2), 0
+
+    def train(steps, slowness):
+        nonlocal sampled
+        for _ in range(steps):
+            seconds = step_seconds * (0.8 * slowness + 0.2)
+            for rank, own in zip(ranks, (0.8, 0.8 * slowness), strict=True):
+                clock, began_at = rank.recorder.phases, sim.now
+                backward = clock.enter("backward")
+                sampled += clock.times_a_wait
+                for _ in range(layers * clock.times_a_wait):
+                    wait = clock.enter("communication")
+                    sim.now += (seconds - own * step_seconds) / layers
+                    clock.leave(wait)
+                sim.now = began_at + seconds
+                clock.leave(backward)
+                sim.now = began_at
+            sim.wait(seconds)
+            for rank in ranks:
+                rank.report(rank.step + 1, 1000, FLOPS * step_seconds)
+
+    train(150, 1)
+    assert (sim.view().compared_ranks, [f for f in found(sim) if f[1] is not None]) == (2, [])
+    sampled = 0
+    train(120, 1.5)
+    assert sampled < 2 * 120 / 3
+    assert found(sim) == [("slow_device", 1, "backward")]
+
+
 def test_an_old_bottleneck_does_not_explain_a_new_slowdown(sim):
     ranks = sim.job(2)
     sim.steps(ranks, 300, on(None, generation=0.6), flops=FLOPS)

@@ -298,7 +298,7 @@ class TestOnAnAsynchronousDevice:
         view = self.train(sim, device, step, steps=201, syncs_every=1)
         shares = {"forward": 0.3, "communication": 0.2, "generation": 0.25, "compile": 0.25}
         assert view.phase_ratio == approx({**shares, "data": 0, "rest": 0}, abs=1e-6)
-        assert len(events) < 201 * 400 / 4
+        assert len(events) < (50 + 151 / 4) * 400  # the first 50 steps are all sampled
 
     @pytest.mark.parametrize(
         ("scale", "where"),

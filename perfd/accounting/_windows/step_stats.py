@@ -83,6 +83,8 @@ class StepStats:
     def __init__(self, window_seconds: float) -> None:
         self._window_seconds = window_seconds
         self._cells = array("d")  # a row of _Columns for each block
+        # The latest known seconds_per_flop of passes. Few blocks may hold a sampled step.
+        self._sampled_speeds = array("d")
         self._start: tuple[WorkInterval, Compute, float, float] | None = None
         self._cached: tuple[StepSummary, StepSummary] | None = None
         self._has_news = False
@@ -111,6 +113,11 @@ class StepStats:
         flops = flops / shared_by if span.has_all_flops else 0
         positions = (span.tokens + span.padding_tokens) / shared_by if span.has_all_tokens else 0
         speed, seconds = computing / computed if computed > 0 else 0, span.working_seconds
+        if phases and phases.passes:
+            speeds = self._sampled_speeds
+            speeds.extend(_known([_log(speed)]))
+            del speeds[:-_MOST_BLOCKS]
+            speed = math.exp(speeds[-1]) if speeds else 0
         if seconds > 0:
             compute_ratio = speed * flops / seconds if speed else math.nan
             logs = (_log(flops / span.steps), _log(positions / span.steps), _log(speed))
@@ -135,9 +142,10 @@ class StepStats:
             ):
                 count += 1
                 seconds += blocks.seconds[-count] + blocks.paused_seconds[-count]
-            recent = _summarize(_columns(cells[-count * _WIDTH :]), max(count // 4, 2))
+            speeds, latest = self._sampled_speeds, _columns(cells[-count * _WIDTH :])
+            recent = _summarize(latest, max(count // 4, 2), speeds[-count:])
             is_all = count == len(blocks.seconds)
-            self._cached = (recent, recent if is_all else _summarize(blocks, 3))
+            self._cached = (recent, recent if is_all else _summarize(blocks, 3, speeds))
         return self._cached
 
 
@@ -155,8 +163,8 @@ def _steady_sums(
     return sum(kept(part)), sum(kept(seconds))
 
 
-def _summarize(blocks: _Columns, spikes: int) -> StepSummary:
-    speed = Level.of(blocks.seconds_per_flop)
+def _summarize(blocks: _Columns, spikes: int, sampled_speeds: Sequence[float]) -> StepSummary:
+    speed = Level.of(sampled_speeds or blocks.seconds_per_flop)
     computing = _known(blocks.compute_ratio) if speed else ()
     # An epoch's end or one slow read is no slow loader.
     waited, steady_seconds = _steady_sums(blocks.data_seconds, blocks.seconds, spikes)

@@ -12,9 +12,10 @@ from perfd.protocol import PASSES, PAUSE_LIMIT_SECONDS, PHASES, LongPhases
 _MOST_MARKS = 256  # that wait for the next call
 # How finely a step is timed: only its scopes, also its places, or also the waits inside those.
 SCOPES, PLACES, EVERYTHING = range(3)
-# On an accelerator each mark is an event. perfd samples so many steps that events take these shares
-# of the time. What one event costs the host is an estimate: its creation, record, query and read.
-_EVENT_SECONDS, _EVENT_BUDGET_RATIOS = 15e-6, {PLACES: 0.002, EVERYTHING: 0.0005}
+# perfd samples so many steps that the marks which a detail adds take these shares of the time.
+# What one mark costs is an estimate. On an accelerator, an event is created, recorded and read.
+_MARK_SECONDS, _BUDGET_RATIOS = 15e-6, {PLACES: 0.002, EVERYTHING: 0.0003}
+_FIRST_STEPS = 50  # are all sampled, so that a short run is exact
 _FEWEST_SAMPLED_RATIO = 1 / 64
 _HOLD_NO_OTHER = ("communication", "bubble", "compile")
 _DETAIL_FOR_A_WAIT = dict.fromkeys((*PASSES, "optimizer"), EVERYTHING)  # these hold many waits
@@ -81,10 +82,10 @@ class PhaseClock:
         self._long = _LongTime()
         self._marked = self._open_at_report = REST
         self._reported_at: float | None = None
-        self._step_seconds = 0.0
-        # The events that each detail needs: in a usual step, and since the latest report.
-        self._usual_events = dict.fromkeys(_EVENT_BUDGET_RATIOS, 0.0)
-        self._events = dict.fromkeys(_EVENT_BUDGET_RATIOS, 0)
+        self._step_seconds, self._reports = 0.0, 0
+        # The marks that each detail adds: in a usual step, and since the latest report.
+        self._usual_counts = dict.fromkeys(_BUDGET_RATIOS, 0.0)
+        self._counts = dict.fromkeys(_BUDGET_RATIOS, 0)
 
     @property
     def is_in_a_named_phase(self) -> bool:
@@ -132,15 +133,13 @@ class PhaseClock:
         self.times_a_wait = self.detail >= _DETAIL_FOR_A_WAIT.get(phase.name, PLACES)
         if not self._is_on:
             return
+        marked = self._marked
+        needs = PLACES if phase.place != marked.place else EVERYTHING
+        if self.detail < needs and phase.scope == marked.scope:
+            return
         if self._device_clock.stream is not None:
-            marked = self._marked
-            is_new_place = phase.place != marked.place
-            needs = PLACES if is_new_place else EVERYTHING
-            if self.detail < needs and phase.scope == marked.scope:
-                return
             moment = self._device_clock.mark_phase(now)
-            self._events[PLACES] += is_new_place
-            self._events[EVERYTHING] += 1
+        self._counts[needs] += 1
         self._marked = phase
         self._marks.append((phase, now, self._gc_total[0], moment))
         if len(self._marks) >= _MOST_MARKS:
@@ -161,8 +160,7 @@ class PhaseClock:
                 self._long = self._long_after(now, is_open=True)
         self._open_at_report = self.open
         if self._is_on:
-            is_on_a_device = self._device_clock.stream is not None
-            self.detail = self._choose(now, step) if is_on_a_device else EVERYTHING
+            self.detail = self._choose(now, step)
             self.times_a_wait = self.detail >= _DETAIL_FOR_A_WAIT.get(self.open.name, PLACES)
             if self.open is not self._marked:
                 self._switch(self.open)
@@ -170,15 +168,18 @@ class PhaseClock:
     def _choose(self, now: float, step: object) -> int:
         if self._reported_at is not None:
             self._step_seconds = smoothed(self._step_seconds, now - self._reported_at)
-        self._reported_at, chosen = now, SCOPES
-        for detail, budget in _EVENT_BUDGET_RATIOS.items():
-            events, self._events[detail] = self._events[detail], 0
+        self._reported_at, self._reports = now, self._reports + 1
+        # Without events, the few marks of the places cost too little to save.
+        chosen = PLACES if self._device_clock.stream is None else SCOPES
+        number = int(step) if isinstance(step, int | float) and self._reports > _FIRST_STEPS else 0
+        for detail, budget in _BUDGET_RATIOS.items():
+            count, self._counts[detail] = self._counts[detail], 0
             if self.detail >= detail:
-                self._usual_events[detail] = smoothed(self._usual_events[detail], events)
-            cost = self._usual_events[detail] * _EVENT_SECONDS
-            share = max(budget * self._step_seconds / cost, _FEWEST_SAMPLED_RATIO) if cost else 1
-            if not isinstance(step, int | float) or is_chosen(int(step), share):
-                chosen = detail
+                self._usual_counts[detail] = smoothed(self._usual_counts[detail], count)
+            if chosen == detail - 1:
+                cost = self._usual_counts[detail] * _MARK_SECONDS
+                share = budget * self._step_seconds / cost if cost else 1
+                chosen += is_chosen(number, max(share, _FEWEST_SAMPLED_RATIO))  # 0 always is
         return chosen
 
     def _drop_the_abandoned(self) -> None:

@@ -59,9 +59,9 @@ class PhaseTimer:
         self._collecting: Seconds = {}  # the host's time in the collector
         self._detail = EVERYTHING
         self._updates = _NO_UPDATES
-        # On an accelerator:
+        # From earlier steps:
         self._sampled = SampledSteps()
-        self._usual: Seconds = {}  # each phase's latest time without a long collection
+        self._usual: Seconds = {}  # each phase's latest time on a device, without a long collection
         self._passes = _NO_PASSES
         self._steps = SingleSteps()
 
@@ -101,11 +101,10 @@ class PhaseTimer:
             _remove_stall(seconds, report.stalled_seconds)
         if not is_sampled:
             seconds = self._sampled.divide(seconds, collecting, report.flops, detail)
-        elif report.is_on_a_device:
-            _move_to_gc(seconds, self._idle_in(collecting, seconds))
+        else:
+            lost = self._idle_in(collecting, seconds) if report.is_on_a_device else collecting
+            _move_to_gc(seconds, lost)
             self._sampled = self._sampled.plus(seconds, report.flops)
-        elif collecting:
-            _move_to_gc(seconds, collecting)
         if report.is_warm:
             self.totals = _added(self.totals, seconds)
             self._add_to_the_step(report, Times.of(seconds, report.flops), is_sampled)

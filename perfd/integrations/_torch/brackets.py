@@ -27,6 +27,7 @@ _COLLECTIVES = (
 )
 # These libraries run collectives on streams of their own, and then make the step's stream wait.
 _COMMUNICATORS = ("torch.distributed.", "deepspeed.")
+_DEVICES = ("cuda", "xpu")  # whose streams really wait
 _PIPELINES = "torch.distributed.pipelining.schedules"
 
 _has_started = False
@@ -145,7 +146,7 @@ def _with_ddp(prepare: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _watch_streams() -> None:
-    for name in ("cuda", "xpu", "cpu"):
+    for name in _DEVICES:
         stream = getattr(getattr(torch, name, None), "Stream", None)
         for method in ("wait_event", "wait_stream"):
             hooks.wrap(stream, method, _in_a_stream_wait)
@@ -154,7 +155,7 @@ def _watch_streams() -> None:
 def _in_a_stream_wait(wait: Callable[..., Any], stream: Any, /, *args: Any, **kwargs: Any) -> Any:
     """FSDP has seven of these for each layer in a step, so the cheap checks come first."""
     recorder = None if hooks.is_compiling() else Session.reporting and Session.reporting.recorder
-    if not recorder or not recorder.phases.times_a_wait or recorder.device_clock.stream is None:
+    if not recorder or not recorder.phases.times_a_wait:
         return wait(stream, *args, **kwargs)
     end_phase = None
     try:
