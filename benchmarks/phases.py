@@ -18,7 +18,10 @@ from statistics import median
 from benchmarks.plain_loop import PROGRAMS
 from benchmarks.targets import main, note, target
 
-ROUNDS, TURNS, WARMUP_TURNS = 7, 100, 10
+ROUNDS = 5
+# With three steps in a turn, these turns are among the first 50 steps, which are all sampled.
+FIRST_TURNS, LATER_TURNS = slice(4, 16), slice(20, 70)
+SAMPLED_RATIO = 0.1  # of steps of one second: 0.03% of that, divided by 196 marks of 15 µs
 # The layers are tiny, so that microseconds show.
 SCRIPT = """
     import contextlib, os, time, torch
@@ -80,41 +83,49 @@ def started(set_up, command):
 
 
 def one_round(runs, steps):
-    """Return the first run's time for a step, and what each other run adds to it."""
+    """Return a row for each turn: the first run's time for a step, and what each other one adds."""
     with contextlib.ExitStack() as stack:
         timers = [stack.enter_context(started(*each)) for each in runs]
-        turns = [[timer(steps) for timer in timers] for _ in range(TURNS)][WARMUP_TURNS:]
-    rows = [(alone, *(each - alone for each in others)) for alone, *others in turns]
-    return [median(column) for column in zip(*rows, strict=True)]
+        turns = [[timer(steps) for timer in timers] for _ in range(LATER_TURNS.stop)]
+    return [(alone, *(each - alone for each in others)) for alone, *others in turns]
 
 
-def measure(runs, steps):
-    """Return the medians over fresh processes, and print the range of the second run."""
-    columns = list(zip(*(one_round(runs, steps) for _ in range(ROUNDS)), strict=True))
-    note("Added by perfd in the best round", min(columns[1]))
-    note("Added by perfd in the worst round", max(columns[1]))
-    return [median(column) for column in columns]
+def medians(rounds, turns):
+    return [
+        median(column) for column in zip(*(row for r in rounds for row in r[turns]), strict=True)
+    ]
+
+
+def note_the_range(rounds):
+    added = [medians([each], LATER_TURNS)[1] for each in rounds]
+    note("  In the best round", min(added))
+    note("  In the worst round", max(added))
 
 
 def plain():
     """The time that is added to a step of 32 layers, in µs"""
     runs = [("", [sys.executable]), ("", PERFD), ("", ["env", "PERFD_PHASES=0", *PERFD])]
-    alone, perfd, without_phases, other = measure(
-        [*runs, (TRACEML, [PROGRAMS / "traceml", "run"])], 16
-    )
+    runs.append((TRACEML, [PROGRAMS / "traceml", "run"]))
+    rounds = [one_round(runs, steps=32) for _ in range(ROUNDS)]
+    alone, perfd, without_phases, other = medians(rounds, LATER_TURNS)
     note("The loop alone", alone)
     note("Added by TraceML", other)
     target("Added by perfd", perfd, below=other)
+    note_the_range(rounds)
     note("  With PERFD_PHASES=0", without_phases)
     note("perfd's step over TraceML's", (alone + perfd) / (alone + other))
 
 
 def fsdp():
     """The same under FSDP2, with each layer sharded on its own, in µs"""
-    alone, perfd = measure([(FSDP, [sys.executable]), (FSDP, PERFD)], 2)
+    rounds = [one_round([(FSDP, [sys.executable]), (FSDP, PERFD)], steps=2) for _ in range(ROUNDS)]
+    (alone, usual), (_, sampled) = (medians(rounds, each) for each in (LATER_TURNS, FIRST_TURNS))
     note("The loop alone", alone)
-    note("Added by perfd", perfd)
-    target("In percent of a step of one second", perfd / 1e4, below=0.1)
+    note("Added by perfd to a step that is not sampled", usual)
+    note_the_range(rounds)
+    note("Added to one that is", sampled)
+    mean = usual + SAMPLED_RATIO * (sampled - usual)
+    target("In percent of a step of one second", mean / 1e4, below=0.1)
 
 
 if __name__ == "__main__":

@@ -124,7 +124,8 @@ def _watch_collectives() -> None:
 def _in_a_collective(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     end_phase = None
     try:
-        if not hooks.is_compiling():
+        session = None if hooks.is_compiling() else Session.reporting
+        if session and session.recorder.phases.times_a_wait:
             end_phase = untraced(phases.begin_waiting)
         return function(*args, **kwargs)
     finally:
@@ -153,15 +154,13 @@ def _watch_streams() -> None:
 
 
 def _in_a_stream_wait(wait: Callable[..., Any], stream: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """FSDP has seven of these for each layer in a step, so the cheap checks come first."""
-    recorder = None if hooks.is_compiling() else Session.reporting and Session.reporting.recorder
-    if not recorder or not recorder.phases.times_a_wait:
-        return wait(stream, *args, **kwargs)
     end_phase = None
     try:
-        caller = sys._getframe(1).f_back  # that of the wrapper
-        if str(caller and caller.f_globals.get("__name__")).startswith(_COMMUNICATORS):
-            end_phase = untraced(phases.begin_waiting, stream)
+        session = None if hooks.is_compiling() else Session.reporting
+        if session and session.recorder.phases.times_a_wait:
+            caller = sys._getframe(1).f_back  # that of the wrapper
+            if str(caller and caller.f_globals.get("__name__")).startswith(_COMMUNICATORS):
+                end_phase = untraced(phases.begin_waiting, stream)
         return wait(stream, *args, **kwargs)
     finally:
         if end_phase is not None:
