@@ -312,6 +312,12 @@ def test_several_daemons_together_tell_waiting_from_the_transfer(sim):
     )
     assert [(each.kind, each.rank) for each in view.findings] == [("slow_host", 3)]
 
+    sim.steps(ranks, 20, on(3, gc=0.3), transfer=0.6, flops=FLOPS)
+    parts = [ledger.views(sim.now)[0] for ledger in ledgers]
+    sources = [source for ledger in ledgers for source in ledger.sources("job", sim.now)]
+    unused = merge_daemon_views(parts, sources, sim.limits, sim.now).unused_ratio
+    assert (unused["communication"], unused["waiting"]) == approx((18 / 90, 0.225 * 80 / 90))
+
 
 def test_a_run_has_sixteen_names_also_if_each_rank_has_others(sim):
     sim.steps(sim.job(20), 5, lambda rank, _: {f"shard {rank}": 1})

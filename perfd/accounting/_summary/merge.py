@@ -132,11 +132,24 @@ def merge_daemon_views(
     redone = [part.redone_steps for part in parts if part.redone_steps is not None]
     return replace(
         view,
+        unused_ratio=_with_the_least_transfer(view.unused_ratio, current),
         findings=tuple(findings),
         ranks=with_findings(tuple(ranks), findings),
         redone_steps=max(redone, default=None),
         counters=_summed([part.counters for part in parts]),
     )
+
+
+def _with_the_least_transfer(
+    unused: dict[str, float] | None, parts: Sequence[RunView]
+) -> dict[str, float] | None:
+    """The merged transfer is that of the latest steps. Each daemon's own is an upper bound."""
+    if not unused or "waiting" not in unused:
+        return unused
+    tables = (unused, *(part.unused_ratio or unused for part in parts))
+    transfer = min(table.get("communication", 1) for table in tables)
+    waiting = unused["waiting"] + unused["communication"] - transfer
+    return unused | {"communication": transfer, "waiting": waiting}
 
 
 def _with_the_past(view: RunView, parts: Sequence[RunView], has_states: bool) -> RunView:
