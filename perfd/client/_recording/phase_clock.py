@@ -160,7 +160,7 @@ class PhaseClock:
                 self._long = self._long_after(now, is_open=True)
         self._open_at_report = self.open
         if self._is_on:
-            self.detail = self._choose(now, step)
+            self.detail = self._choose(now, step) if self.is_used else EVERYTHING
             self.times_a_wait = self.detail >= _DETAIL_FOR_A_WAIT.get(self.open.name, PLACES)
             if self.open is not self._marked:
                 self._switch(self.open)
