@@ -19,3 +19,7 @@ def small_seeds():
 def test_a_simulated_run_gets_the_right_finding_and_no_other(fault, seed):
     outcome = judge(seed, fault)
     assert (outcome.missed, outcome.wrong) == (set(), set())
+
+
+def test_a_rank_with_an_older_snapshot_does_not_hang_as_a_long_unmarked_evaluation_ends():
+    assert judge(82).wrong == set()

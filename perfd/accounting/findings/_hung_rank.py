@@ -81,9 +81,12 @@ def _has_stopped_before(process: RankProcess, peer: RankProcess) -> bool:
     if process.has_ended or not process.is_halted:
         return process.has_ended
     stepped_on = peer.timed.time_spent.step - process.timed.time_spent.step
+    # A single long step shows nothing: this rank's next snapshot may end it too.
+    has_left_it = (
+        stepped_on > process.stall_limit_seconds and peer.timed.steps > process.timed.steps + 1
+    )
     return (
-        process.last_seen - peer.reported_at > 2 * process.snapshot.interval_seconds
-        or stepped_on > process.stall_limit_seconds
+        has_left_it or process.last_seen - peer.reported_at > 2 * process.snapshot.interval_seconds
     )
 
 
