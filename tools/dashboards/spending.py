@@ -45,17 +45,25 @@ def _as_last_heard(series: str) -> str:
     return f"{_last(series)} and on (instance) {daemon}"
 
 
+def _last_of_one_daemon(series: str) -> str:
+    return f"{_last(series)} and on (instance) {_best_informed('peak_share_ratio', 'use')}"
+
+
+def _live_or_last(rule: str, series: str, label: str) -> str:
+    """Return the shares of a live run from its rule, or else the last ones of one daemon."""
+    ended = f"max by ({label}) ({_last_of_one_daemon(series)})"
+    return mine(
+        f"""sort_desc(max by ({label}) ({rule})
+        or on () ({ended} unless on () run:perfd_coverage:ratio > 0))"""
+    )
+
+
 def split() -> object:
-    daemon = _best_informed("peak_share_ratio", "use")
-    ended = f"max by (use) ({_last('peak_share_ratio')} and on (instance) {daemon})"
     return numbers(
         "Where the peak goes",
         "The peak since this attempt's warm-up, by use. Model is its MFU. Unused is the rest, "
         "which the next panel explains. A run that has ended shows one daemon's.",
-        mine(
-            f"""sort_desc(max by (use) (run_use:perfd_peak_share:ratio)
-            or on () ({ended} unless on () run:perfd_coverage:ratio > 0))"""
-        ),
+        _live_or_last("run_use:perfd_peak_share:ratio", "peak_share_ratio", "use"),
         "percentunit",
         label="use",
         colours=_COLOURS,
@@ -63,17 +71,12 @@ def split() -> object:
 
 
 def unused() -> object:
-    daemon = _best_informed("peak_share_ratio", "use")
-    ended = f"max by (cause) ({_last('unused_ratio')} and on (instance) {daemon})"
     return numbers(
         "Why the peak is unused",
         "The unused share of the peak, by cause. Kernels is forward and backward time beyond what "
         "the FLOPs need at the peak. Communication is the transfer, and waiting is the wait for "
         "slower ranks. This is empty if the run does not time its phases.",
-        mine(
-            f"""sort_desc(max by (cause) (run_cause:perfd_unused:ratio)
-            or on () ({ended} unless on () run:perfd_coverage:ratio > 0))"""
-        ),
+        _live_or_last("run_cause:perfd_unused:ratio", "unused_ratio", "cause"),
         "percentunit",
         label="cause",
         colours=_PHASE_COLOURS,
@@ -81,7 +84,6 @@ def unused() -> object:
 
 
 def phases() -> list[object]:
-    daemon = _best_informed("peak_share_ratio", "use")
     by_phase = "sum by (phase) (rate(perfd_local_phase_seconds_total[$__rate_interval]))"
     shares = Line(mine(f"{by_phase} / on () group_left () (sum({by_phase}) > 0)"), "{{phase}}")
     over_time = chart(
@@ -100,7 +102,7 @@ def phases() -> list[object]:
             "MFU of updates",
             "The MFU since warm-up, without pauses and named phases such as generation. This is "
             "empty if the run has no named phase.",
-            mine(f"avg({_last('update_mfu_ratio')} and on (instance) {daemon})"),
+            mine(f"avg({_last_of_one_daemon('update_mfu_ratio')})"),
             "percentunit",
             decimals=1,
             height=7,
@@ -157,8 +159,7 @@ def lifetime() -> list[object]:
         return number(title, description, mine(query), unit, decimals=decimals, width=4)
 
     def since_warmup(series: str) -> str:
-        daemon = _best_informed("peak_share_ratio", "use")
-        return f"max({_last(series)} and on (instance) {daemon}) or avg({_last(series)})"
+        return f"max({_last_of_one_daemon(series)}) or avg({_last(series)})"
 
     return [
         figure(

@@ -150,7 +150,7 @@ class PhaseClock:
         if not self.is_used:
             return None
         marks, self._marks = self._marks, []
-        return Marks(marks, self._gc_total[0], self._long_seconds(self._long, now), self.detail)
+        return Marks(marks, self._gc_total[0], self.long_seconds(now), self.detail)
 
     def on_report(self, now: float, step: object) -> None:
         """Decide how finely to time the phases up to the next report."""
@@ -200,13 +200,16 @@ class PhaseClock:
         overdue = max(age - self.pause_limit, 0)
         return LongPhases(seconds=seconds, open_seconds=age, seconds_since=overdue)
 
+    def long_seconds(self, now: float) -> float:
+        return self._long_seconds(self._long, now)
+
     def _long_seconds(self, long: _LongTime, now: float) -> float:
         if long.began_at is None:
             return long.seconds
         return long.seconds + min(max(now - long.began_at, 0), self.pause_limit)
 
     def _long_after(self, now: float, *, is_open: bool) -> _LongTime:
-        return _LongTime(self._long_seconds(self._long, now), now if is_open else None, now)
+        return _LongTime(self.long_seconds(now), now if is_open else None, now)
 
 
 def _stack(phase: Phase) -> list[Phase]:

@@ -247,8 +247,7 @@ class Recorder:
 
     def _totals(self) -> ProcessTotals:
         folded, now = self._events.fold(), self._clock()
-        long_phases = self.phases.long_time(now)
-        long_seconds = long_phases.seconds if long_phases else 0
+        long_seconds = self.phases.long_seconds(now)
         return folded.totals(folded.counted_work(), now, long_seconds, self.dropped_counts)
 
     def _note_convention(self, values: Sequence[Any]) -> None:

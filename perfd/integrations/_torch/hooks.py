@@ -201,7 +201,7 @@ def _run_backward(run: Any, *args: Any, **kwargs: Any) -> Any:
             untraced(end, has_returned)
 
 
-def _time_backward(tensors: Any) -> Callable[[], None] | None:
+def _time_backward(tensors: Any) -> Callable[[], None]:
     """Begin the phase of a backward pass, and return the function that ends it.
 
     DDP waits for its all-reduces in a callback, which autograd runs after the last node. The first
