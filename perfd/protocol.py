@@ -286,7 +286,7 @@ class Phases(_Strict):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class LongPhases(_Strict):
-    """Named phases and compilations. They are no stall until the daemon's --pause-limit."""
+    """Named phases and compilations. They count as a stall only after --pause-limit."""
 
     seconds: float = _seconds("Their time so far, each up to that limit.")
     open_seconds: float | None = _seconds("For how long the open one has had no report.", None)

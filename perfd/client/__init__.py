@@ -90,8 +90,8 @@ def pause(name: str = "other") -> _blocks.TimedBlock:
 def phase(name: str) -> _blocks.TimedBlock:
     """Name a part of the step, such as "generation", in a `with` or as a decorator.
 
-    Its time counts as goodput, and is no stall until the daemon's --pause-limit. A run may have
-    16 names. Call it on the thread that calls `report`.
+    Its time counts as goodput. If it lasts longer than the daemon's --pause-limit, the run is
+    reported as stalled. A run may have 16 names. Call it on the thread that calls `report`.
     """
     return _blocks.phase(lambda name: _default.get_session().begin_phase(name), name)
 

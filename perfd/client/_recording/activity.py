@@ -7,7 +7,7 @@ class ActivityTimer:
     """Adds up the seconds of each activity since the client started.
 
     Time outside any pause is `undecided` until the next report shows it to be a step or a stall.
-    `long_seconds` is the running total of named phases and compilations, which are no stall.
+    `long_seconds` is the running total of named phases and compilations. Stalls leave it out.
     """
 
     def __init__(self, now: float) -> None:
