@@ -9,17 +9,22 @@ from dataclasses import MISSING, dataclass, field, fields
 from operator import add, attrgetter, sub
 from typing import Any, Literal, NamedTuple, get_args
 
+from perfd._evidence import Failure, Stacks
+from perfd._fields import MAX_INTEGER as MAX_INTEGER
+from perfd._fields import MAX_TEXT as MAX_TEXT
+from perfd._fields import Strict
+from perfd._fields import described as described
 from perfd._interrupts import suppress
 
 DEFAULT_PORT = 9473
 SNAPSHOTS_PATH = "/api/v1/snapshots"
 ENDINGS_PATH = "/api/v1/endings"
 RUNS_PATH = "/api/v1/runs"
+STACKS_PATH = "/api/v1/stacks"
 HEALTH_PATH = "/healthz"
 
-MAX_TEXT = 256
+MAX_BODY_BYTES = 64 * 1024
 MAX_AMOUNT = 1e40  # far above any real total, and low enough that no sum overflows
-MAX_INTEGER = 2**53
 MAX_RANKS = 10_000_000
 MAX_UUIDS = 64
 MAX_STAGES = 16
@@ -114,11 +119,6 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def described(description: str, default: Any = MISSING, **limits: float) -> Any:
-    """A dataclass field with its description and limits, under the names pydantic reads."""
-    return field(default=default, metadata={"description": description, **limits})
-
-
 def _amount(description: str, default: Any = 0) -> Any:
     return described(description, default, ge=0, le=MAX_AMOUNT)
 
@@ -131,19 +131,8 @@ def _number_of(description: str, default: int | None = 1) -> Any:
     return described(description, default, ge=1, le=MAX_RANKS)
 
 
-class _Strict:
-    """Tells the daemon's validator to convert nothing: "5" and true are not numbers."""
-
-    __slots__ = ()
-    __pydantic_config__: Any = {  # noqa: RUF012
-        "strict": True,
-        "allow_inf_nan": False,
-        "str_max_length": MAX_TEXT,
-    }
-
-
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Work(_Strict):
+class Work(Strict):
     """Running totals of one process, not yet divided by `shared_by`. None may ever fall."""
 
     tokens: float = _amount("Tokens, without padding.", MISSING)
@@ -180,7 +169,7 @@ class TimedWork(Work):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class LastStep(_Strict):
+class LastStep(Strict):
     """`timed` as it stood at the two ends of the latest whole step or steps."""
 
     start: TimedWork
@@ -188,7 +177,7 @@ class LastStep(_Strict):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class TimeSpent(_Strict):
+class TimeSpent(Strict):
     """Seconds by activity, up to the snapshot, open pauses included. They sum to wall time."""
 
     step: float = _seconds("Between reports after warm-up, and in nothing below.", 0)
@@ -247,7 +236,7 @@ _get_time_fields = attrgetter(*_TIME_FIELDS)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Compute(_Strict):
+class Compute(Strict):
     """Running totals of this rank's own work before it meets a collective, since warm-up."""
 
     seconds: float = _seconds("The time that it took.")
@@ -273,7 +262,7 @@ def _by_phase(description: str) -> Any:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Phases(_Strict):
+class Phases(Strict):
     """This rank's step time by phase, from the end of warm-up to the latest report."""
 
     seconds: dict[str, float] = _by_phase("By phase. Their sum is the step time.")
@@ -285,7 +274,7 @@ class Phases(_Strict):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class LongPhases(_Strict):
+class LongPhases(Strict):
     """Named phases and compilations. They count as a stall only after --pause-limit."""
 
     seconds: float = _seconds("Their time so far, each up to that limit.")
@@ -294,7 +283,7 @@ class LongPhases(_Strict):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Memory(_Strict):
+class Memory(Strict):
     """In bytes. The last three are the accelerator allocator's, over this process's devices."""
 
     resident: float | None = _amount("The process's resident size.", None)
@@ -304,7 +293,7 @@ class Memory(_Strict):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Stage(_Strict):
+class Stage(Strict):
     """Work that is not training, such as tokenizing, as of its latest update."""
 
     name: str = described("Different for each of a snapshot's stages.", min_length=1)
@@ -316,7 +305,7 @@ class Stage(_Strict):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Resumed(_Strict):
+class Resumed(Strict):
     """This rank's totals over the whole run: those of the state that it loaded, and its own."""
 
     tokens: float = _amount("As `total.tokens`.", MISSING)
@@ -327,7 +316,7 @@ class Resumed(_Strict):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Snapshot(_Strict):
+class Snapshot(Strict):
     """All that one process has done so far. Unknown fields are ignored."""
 
     run: str = described("The run's name, the same on all its ranks.", min_length=1)
@@ -345,6 +334,7 @@ class Snapshot(_Strict):
     world_size: int = _number_of("Processes in the run.")
     local_world_size: int | None = _number_of("Processes of the run on this node.", None)
     host: str = described("The node's name.", "")
+    pid: int | None = described("The process's id.", None, ge=0, le=MAX_INTEGER)
     boot_id: str = described("/proc/sys/kernel/random/boot_id, to recognise the node.", "")
     launch_id: str = described("Equal within a node, and changed by a restart, if known.", "")
     tag: str = described("Free text that selects this process in a query or an ending.", "")
@@ -370,6 +360,11 @@ class Snapshot(_Strict):
     flops_source: FlopsSource | None = described("Where `flops` comes from.", None)
     why_uncounted: str | None = described("Why an integration gives no FLOPs, or no work.", None)
     automatic: bool = described("Whether the counts are the probe's, in a plain loop.", False)
+    provisional: bool = described(
+        "Whether perfd has only attached to this process, which may never train. The daemon "
+        "removes it if it ends well. /metrics leaves out a run that has had no other process.",
+        False,
+    )
     takes_over: str | None = described(
         "The run that the probe counted before the script began to report. The daemon removes "
         "that run's `automatic` counts of this launch, and ignores further ones.",
@@ -429,9 +424,13 @@ class Snapshot(_Strict):
     start_step: int | None = described("The step that it went on from.", None, ge=0, le=MAX_INTEGER)
     resumed: Resumed | None = described("Set once a state has been loaded.", None)
 
+    gives_stacks: bool = described("Whether it answers a reply's `evidence_request`.", False)
+    stacks: Stacks | None = described("Set only in the snapshot that answers one.", None)
+    failure: Failure | None = described("The exception that is ending the process.", None)
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Ending(_Strict):
+class Ending(Strict):
     """How a command ended, as seen by the program that started it. Unknown fields are ignored."""
 
     tag: str = described("The `tag` in the snapshots of the command's processes.", min_length=1)

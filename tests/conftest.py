@@ -42,6 +42,8 @@ def sim():
 def no_earlier_run(monkeypatch):
     """A run that an earlier test has left open would get this test's phases."""
     monkeypatch.setattr(Session, "reporting", None)
+    yield
+    Session.withdraw_provisional()
 
 
 @pytest.fixture

@@ -25,6 +25,7 @@ AMBIGUOUS_SCOPE = Kind("ambiguous_scope", "scope is ambiguous", withholds_mfu=Tr
 UNKNOWN_PEAK = Kind("unknown_peak", "peak is unknown", withholds_mfu=True)
 # The MFU.
 IMPLAUSIBLE_MFU = Kind("implausible_mfu", "MFU is above 100%", 1)
+FAILED_RANK = Kind("failed_rank", "a rank has failed", is_cause=True, is_severe=True)
 HUNG_RANK = Kind("hung_rank", "a rank hangs", is_cause=True, is_severe=True)
 # A rank's time per FLOP, divided by its peers'.
 SLOW_DEVICE = Kind("slow_device", "a device is slow", 1.15, min_cost=0.02, is_cause=True)

@@ -8,6 +8,10 @@ from collections import OrderedDict
 from typing import Literal, NamedTuple
 
 from perfd._compat import forward
+from perfd._evidence import EvidenceRequest
+from perfd.accounting._evidence.past import PastEvidence
+from perfd.accounting._evidence.trouble import to_keep
+from perfd.accounting._evidence_views import Evidence
 from perfd.accounting._incremental import Incremental, run_to_end
 from perfd.accounting._state._capacity import Capacity
 from perfd.accounting._state._capacity import LimitError as LimitError
@@ -54,7 +58,7 @@ class _Tombstone(NamedTuple):
 
 
 class Ledger:
-    """Takes snapshots, and builds views of the runs. Only `ingest`, `end` and `refresh` write.
+    """Takes snapshots, and builds views of the runs. Building a view changes nothing.
 
     Every `now` is a reading of one monotonic clock. Adding `unix_offset` gives Unix time.
     """
@@ -74,6 +78,7 @@ class Ledger:
         self._unix_offset = unix_offset
         self._runs: dict[str, Run] = {}
         self._energy = Energy()
+        self._past = PastEvidence(unix_offset)
         self._errors = DetectorErrors()
         self._failed_runs: weakref.WeakSet[Run] = weakref.WeakSet()  # each is logged once
         self._serials = itertools.count()
@@ -98,6 +103,10 @@ class Ledger:
         if snapshot.takes_over:
             self._take_over(snapshot.takes_over, snapshot, now)
         process = self._processes.get(snapshot.client_id)
+        if snapshot.provisional and snapshot.status in ("exited", "finished"):
+            if process is not None and not process.has_reported:
+                self._withdraw(process)
+            return "accepted"
         if process is None:
             tombstone = self._tombstones.get(snapshot.client_id)
             if tombstone is not None and snapshot.sequence <= tombstone.sequence:
@@ -175,6 +184,31 @@ class Ledger:
             run.view, run.refreshed_at = view, now
             if view is not None:
                 run.recent_rates.add(view, self.unix_time(now))
+                run.kept_evidence = to_keep(run.kept_evidence, view.evidence)
+
+    def ask(self, client_id: str, now: float) -> EvidenceRequest | None:
+        """Return what the reply to a process's latest snapshot is to ask for."""
+        if (process := self._processes.get(client_id)) is None:
+            return None
+        view = self._runs[process.snapshot.run].view
+        return process.ask(now, run_has_stalled=view is not None and view.stall is not None)
+
+    def request_stacks(self, name: str | None, now: float) -> list[str]:
+        """Ask each process of one run, or of all, for its stacks. Return the runs' names."""
+        asked = [
+            process
+            for process in self._processes.values()
+            if name in (None, process.snapshot.run)
+            and not process.final_state
+            and process.disconnected_at is None
+        ]
+        for process in asked:
+            process.evidence.asked_at = now
+        return sorted({process.snapshot.run for process in asked})
+
+    def expired_evidence(self, now: float) -> dict[str, Evidence]:
+        """Return the evidence of the latest runs that have expired, by their names."""
+        return self._past.of_expired((r for r in self._runs.values() if _is_over(r, now)), now)
 
     def latest(self, name: str) -> Latest:
         run = self._runs.get(name)
@@ -213,8 +247,9 @@ class Ledger:
         run = self._runs.get(name)
         return run.recent_rates.points(self.unix_time(now)) if run else []
 
-    def sources(self, name: str, now: float) -> list[ProcessExport]:
-        return sources_of(self._runs[name], now) if name in self._runs else []
+    def sources(self, name: str, now: float, *, with_evidence: bool = False) -> list[ProcessExport]:
+        unix_offset = self._unix_offset if with_evidence else None
+        return sources_of(self._runs[name], now, unix_offset) if name in self._runs else []
 
     def _admit(
         self,
@@ -237,7 +272,10 @@ class Ledger:
             process.deltas = CounterDeltas.from_baseline(process)
         if tombstone is not None and tombstone.run_serial == run.serial:
             run.keep(tombstone.attempt_number, tombstone.share.negated())
+        earlier_attempt = run.attempt_number
         run.admit(process)
+        if run.attempt_number != earlier_attempt:
+            self._past.end_attempt(run, earlier_attempt, now)
         self._energy.settle(process, run.counters, now)
 
     def _is_taken_over(self, snapshot: Snapshot, now: float) -> bool:
@@ -266,12 +304,24 @@ class Ledger:
         if process := self._processes.get(snapshot.client_id):
             return process.has_expired(now)  # if its run keeps it, so does the sweep
         run = self._runs.get(snapshot.run)
-        return run is not None and all(each.has_expired(now) for each in run.processes.values())
+        return run is not None and _is_over(run, now)
 
     def _sweep(self, now: float) -> None:
         self._sweep_at = now + _SWEEP_SECONDS
-        for process in [process for run in self._runs.values() for process in run.expired(now)]:
-            self._forget(process)
+        for run in list(self._runs.values()):
+            if len(expired := run.expired(now)) == len(run.processes):
+                self._past.expire(run, now)
+            for process in expired:
+                self._forget(process)
+
+    def _withdraw(self, process: RankProcess) -> None:
+        """Remove a process that has never trained, and leave no trace of it."""
+        run, client_id = self._runs[process.snapshot.run], process.snapshot.client_id
+        del self._processes[client_id]
+        self._capacity.remove_process(client_id)
+        process.attempt.release(process)
+        run.remove(process)
+        self._drop_if_empty(run)
 
     def _forget(self, process: RankProcess) -> None:
         snapshot, share = process.snapshot, share_of(process, is_lost=True)
@@ -294,6 +344,10 @@ class Ledger:
         if not run.processes:
             del self._runs[run.name]
             self._capacity.remove_run(run.name)
+
+
+def _is_over(run: Run, now: float) -> bool:
+    return all(process.has_expired(now) for process in run.processes.values())
 
 
 def _launch(snapshot: Snapshot) -> tuple[str, str]:

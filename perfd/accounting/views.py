@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, get_args
 
 from perfd._compat import forward
+from perfd.accounting._evidence_views import Evidence, LiveStacks, Stall
 from perfd.accounting._kinds import KINDS
 from perfd.protocol import Activity, FlopsSource, PeakSource, described
 
@@ -40,6 +41,8 @@ class Finding:
         "Other kinds that hold too. They are not listed, because this one's sentence covers them.",
         (),
     )
+    # For a reader who may not see evidence, if `message` holds some.
+    plain_message: str | None = field(default=None, metadata={"exclude": True})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,6 +127,7 @@ class Figures(Rates):
     restarts: int = described("A lower bound.")
     redone_steps: int | None = described("Steps that this daemon saw the run go back by.")
     findings: tuple[Finding, ...]
+    stall: Stall | None = described("Set while ranks are past the stall limit.", None)
     absent: dict[str, str] = described(
         "Why a main figure is null, by field name. `compared_ranks` is here if it is not all ranks."
     )
@@ -216,7 +220,14 @@ class RunView(Figures):
     counters: Counters
     ranks: tuple[RankView, ...]
     complete: bool = described("Whether each of its ranks here has sent a last snapshot.", False)
+    evidence: Evidence | None = described(
+        "Of its latest hang or crash. Reading it takes the permission to write.", None
+    )
+    stacks: LiveStacks | None = described(
+        "The answers to POST /api/v1/stacks, for a minute. They take the same permission.", None
+    )
     # Only for the metrics. Without them, the JSON of a run that has ended never changes.
+    provisional: bool = field(default=False, metadata={"exclude": True})
     snapshot_age_seconds: float | None = field(default=None, metadata={"exclude": True})
     overdue_seconds: float | None = field(default=None, metadata={"exclude": True})
 

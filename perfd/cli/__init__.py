@@ -16,12 +16,12 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _build_parser() -> argparse.ArgumentParser:
-    from perfd.cli import calibrate, dashboards, doctor, flops, run, serve, simulate, top
+    from perfd.cli import calibrate, dashboards, doctor, flops, run, serve, simulate, stacks, top
 
     parser = _Parser(prog="perfd", description="How much of your GPUs' peak does training work.")
     parser.add_argument("--version", action="version", version=f"perfd {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (serve, run, top, doctor, flops, calibrate, dashboards, simulate):
+    for module in (serve, run, top, stacks, doctor, flops, calibrate, dashboards, simulate):
         name = module.__name__.rpartition(".")[2]
         # No abbreviations: a later flag could make one ambiguous.
         command = commands.add_parser(

@@ -7,6 +7,7 @@ from rich.text import Text
 
 from perfd.accounting._windows.recent_rates import STEP_SECONDS
 from perfd.accounting.views import STATES
+from perfd.cli._evidence import group_lines, groups_of, headline
 from perfd.cli._tables import (
     STATE_STYLES,
     Seen,
@@ -64,6 +65,10 @@ def screen(seen: Seen, console: Console, rows: int | None, height: int | None = 
         )
         kept = sum(_TABLE_LINES + min(count, 2) for count in troubled if count)
         room = height - _lines(console, parts) - min(kept, height // 2)
+    if expired := [each["run"] for each in seen["expired_evidence"]]:
+        note = f"`perfd stacks` has the evidence of runs that have expired: {', '.join(expired)}"
+        parts.append(line := one_line(("? ", "bold blue"), printable(note)))
+        room = room and room - _lines(console, [line])
     parts += _runs(seen, console, room)
     left = (height or 0) - _lines(console, parts)
 
@@ -199,6 +204,7 @@ def _run(run: Seen, seen: Seen, console: Console, most: int | None) -> Iterator[
         yield from _hanging("!", "yellow", message, console)
     if most and len(messages) > most:
         yield Text(f"  and {len(messages) - most} more; see --once", "dim")
+    yield from _evidence(run, messages, console, most)
     if (why := rates["absent"].get("mfu_ratio")) and why not in messages:
         yield from _hanging("?", "blue", f"No MFU: {why}", console)
     if run["local_devices"] and not run["compared_ranks"]:
@@ -208,6 +214,28 @@ def _run(run: Seen, seen: Seen, console: Console, most: int | None) -> Iterator[
     if 0 < run["coverage_ratio"] < 1:
         heard = f"Scaled from the {run['local_devices']:,} of its devices that are heard."
         yield from _hanging("?", "blue", heard, console)
+
+
+def _evidence(run: Seen, told: list[str], console: Console, most: int | None) -> Iterator[Text]:
+    """Show the stall and the groups of ranks. `told` are the findings' messages."""
+    stall, evidence = run["stall"], run["evidence"]
+    if stall:
+        rest = (stall["message"].removesuffix(message) for message in told)
+        yield from _hanging("!", "yellow", min([stall["message"], *rest], key=len), console)
+        told = [*told, stall["message"]]
+    if why := run["absent"].get("evidence"):
+        yield from _hanging("?", "blue", why, console)
+    if not evidence:
+        return
+    if not any(each in evidence["message"] or evidence["message"] in each for each in told):
+        yield from _hanging("!", "yellow", headline(evidence), console)
+    if evidence["earlier"] and run["local_devices"]:
+        return
+    for group in groups_of(evidence)[: most or _MOST_FINDINGS]:
+        title, *frames = group_lines(group, is_brief=True)
+        yield one_line((">", "bold yellow"), " ", printable(title))
+        for frame in frames if most in (None, _MOST_FINDINGS) else ():
+            yield one_line((f"  {shortened(printable(frame), max(console.width - 2, 8))}", "dim"))
 
 
 def _largest(title: str, shares: dict[str, float], console: Console) -> Text:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from perfd.cli._evidence import group_lines, groups_of, headline
 from perfd.cli._words import duration, figure, short
 
 SUMMARY_VERSION = 1
@@ -24,7 +25,9 @@ _FROM_RUN = (
     "redone_steps",
     "compared_ranks",
     "findings",
+    "evidence",
 )
+_SHOWN_GROUPS = 4
 _SHOWN_LOSSES, _LEAST_SHOWN_RATIO = 3, 0.02
 _ENDED = ("finished", "exited", "failed", "cancelled")
 _PEAK_SOURCES = {
@@ -60,6 +63,7 @@ def summarize(
         if view["step"] is not None
         or view["trained_tokens"]
         or view["findings"]
+        or view.get("evidence")
         or view["run"] in earlier_findings
     ]
     return {
@@ -144,7 +148,22 @@ def _run_lines(run: dict[str, Any]) -> list[str]:
         *_loss_lines(run),
         *(f"  {'note':<10} {note}" for note in dict.fromkeys(notes)),
         *(f"  {'earlier':<10} {finding['message']}" for finding in run["earlier_findings"]),
+        *_evidence_lines(run),
     ]
+
+
+def _evidence_lines(run: dict[str, Any]) -> list[str]:
+    """List the groups of ranks. The message is left out if a finding has given it."""
+    if not (evidence := run.get("evidence")):
+        return []
+    findings = (*run["findings"], *run["earlier_findings"])
+    is_told = any(evidence["message"].startswith(finding["message"]) for finding in findings)
+    lines, groups = [] if is_told else [headline(evidence)], groups_of(evidence)
+    for group in groups[:_SHOWN_GROUPS]:
+        lines += group_lines(group, is_brief=True)
+    if len(groups) > _SHOWN_GROUPS:
+        lines.append(f"{len(groups) - _SHOWN_GROUPS} more groups are in the file of --summary.")
+    return [f"  {'' if number else 'evidence':<10} {line}" for number, line in enumerate(lines)]
 
 
 def _loss_lines(run: dict[str, Any]) -> list[str]:

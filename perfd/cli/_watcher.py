@@ -1,12 +1,14 @@
-"""Follows a command's runs on the daemon, and writes the interval log."""
+"""Follows a command's runs on the daemon, tells of their stalls, and writes the interval log."""
 
 import json
 import threading
 import time
+from collections import defaultdict
 from typing import Any
 
 from perfd.accounting._kinds import KINDS
 from perfd.cli._messages import say
+from perfd.client._notices import StallLog
 from perfd.client._transport import Connection, DaemonError
 from perfd.protocol import RUNS_PATH
 
@@ -15,6 +17,7 @@ LOG_VERSION = 1
 # Findings about the numbers say nothing once they have cleared. These are still worth knowing.
 _CAUSES = {kind.name for kind in KINDS.values() if kind.is_cause}
 _MOST_EARLIER = 16
+_NOT_LOGGED = ("ranks", "evidence", "stacks")  # these are large, and seldom change
 # Of a run without a live rank, only a change in these is worth a new line in the log.
 _PROGRESS = ("state", "step", "trained_tokens", "start_time_seconds")
 # Each look also covers this much time before the previous one, for a request's way to the daemon.
@@ -30,6 +33,7 @@ class Watcher:
         self.runs: dict[str, dict[str, Any]] = {}
         self.problem: str | None = None  # with the latest look
         self._seen: dict[str, dict[tuple[str, int | None], dict[str, Any]]] = {}
+        self._stalls: defaultdict[str, StallLog] = defaultdict(StallLog)
         self._connection = connection
         self._path = f"{RUNS_PATH}?tag={tag}&ranks=false"
         self._interval_seconds = interval_seconds
@@ -71,8 +75,14 @@ class Watcher:
             return
         self.problem, self._looked_at = None, now
         news = [run for name, run in runs.items() if _is_news(run, self.runs.get(name))]
+        # A process may change its run's name before its first step, or end without one.
+        for name in [n for n, run in self.runs.items() if n not in runs and _is_starting(run)]:
+            del self.runs[name]
+            self._seen.pop(name, None)
         self.runs.update(runs)
         for name, run in runs.items():
+            if line := self._stalls[name].line(run, now):
+                say(line)
             for finding in run["findings"]:
                 if finding["kind"] in _CAUSES:
                     self._seen.setdefault(name, {})[finding["kind"], finding["rank"]] = finding
@@ -82,7 +92,8 @@ class Watcher:
     def _log(self, path: str, runs: list[dict[str, Any]]) -> None:
         head = {"version": LOG_VERSION, "time": round(time.time(), 3)}
         lines = [
-            head | {key: value for key, value in run.items() if key != "ranks"} for run in runs
+            head | {key: value for key, value in run.items() if key not in _NOT_LOGGED}
+            for run in runs
         ]
         try:
             with open(path, "a", encoding="utf-8") as file:
@@ -91,6 +102,10 @@ class Watcher:
             if not self._log_has_failed:
                 say(f"cannot write to {path}: {error.strerror}. The command goes on")
             self._log_has_failed = True
+
+
+def _is_starting(run: dict[str, Any]) -> bool:
+    return run["step"] is None and run["state"] == "starting" and not run["trained_tokens"]
 
 
 def _is_news(run: dict[str, Any], earlier: dict[str, Any] | None) -> bool:

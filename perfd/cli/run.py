@@ -74,7 +74,7 @@ def main(arguments: argparse.Namespace) -> int:
         if settings.token:
             environ["PERFD_TOKEN"] = settings.token
         _set_python_path(environ, attach=not (arguments.no_attach or options.disabled))
-        connection = Connection(url, None, _TIMEOUT_SECONDS, max_reply_bytes=1 << 28)
+        connection = Connection(url, settings.token, _TIMEOUT_SECONDS, max_reply_bytes=1 << 28)
         watcher = Watcher(connection, tag, options.interval, arguments.log)
         watcher.start()
         stack.callback(watcher.stop)

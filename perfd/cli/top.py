@@ -9,21 +9,11 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
 
-from perfd.cli._arguments import daemon_url, within
-from perfd.client._options import Options
-from perfd.client._transport import Connection, DaemonError
-from perfd.protocol import RUNS_PATH, read_variable
-
-# rich and the daemon's modules are imported where they are used: --help needs neither.
-if TYPE_CHECKING:
-    from perfd.server.replies import Runs
+from perfd.cli._arguments import within
+from perfd.cli._daemons import Daemons
 
 JSON_VERSION = 1
-_TIMEOUT_SECONDS = 3.0
-_MOST_THREADS = 64
 _ROWS = 8
 
 
@@ -49,11 +39,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from rich.console import Console
+    from rich.console import Console  # here, because --help does not need it
 
     from perfd.cli._screen import screen
 
-    daemons = _Daemons(_urls(arguments.urls), arguments.run)
+    daemons = Daemons(arguments.urls, arguments.run)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     is_terminal = sys.stdout.isatty()
@@ -79,51 +69,6 @@ def main(arguments: argparse.Namespace) -> int:
             if is_told_to_quit(arguments.interval):
                 break
     return 0
-
-
-def _urls(given: list[str]) -> list[str]:
-    urls = [daemon_url(text) for each in given for text in each.split(",")]
-    if not urls and (text := read_variable(os.environ, "PERFD_URL")):
-        return [daemon_url(text, "PERFD_URL")]
-    return list(dict.fromkeys(urls)) or [Options.url]
-
-
-class _Daemons:
-    def __init__(self, urls: list[str], run: str | None) -> None:
-        self._connections = [Connection(url, None, _TIMEOUT_SECONDS, 1 << 28) for url in urls]
-        self._path = f"{RUNS_PATH}?history=true&sources={str(len(urls) > 1).lower()}"
-        self._run = run
-        self._pool = ThreadPoolExecutor(_MOST_THREADS)
-
-    def look(self) -> dict[str, Any]:
-        from perfd.server.overview import overview
-
-        urls = [connection.url for connection in self._connections]
-        results = dict(zip(urls, self._pool.map(self._ask, self._connections), strict=True))
-        answers = {url: each for url, each in results.items() if not isinstance(each, str)}
-        seen = overview(answers)
-        if self._run is not None:
-            seen["runs"] = [run for run in seen["runs"] if run["run"] == self._run]
-            seen["history"] = {run["run"]: seen["history"][run["run"]] for run in seen["runs"]}
-            seen["gpus"] = [gpu for gpu in seen["gpus"] if self._run in gpu["runs"]]
-        daemons = [
-            {
-                "url": url,
-                "problem": result if isinstance(result, str) else None,
-                "nvml_problem": None if isinstance(result, str) else result.nvml_problem,
-            }
-            for url, result in results.items()
-        ]
-        is_simulated = any(answer.simulated for answer in answers.values())
-        return {"daemons": daemons, "simulated": is_simulated, "only": self._run, **seen}
-
-    def _ask(self, connection: Connection) -> "Runs | str":
-        from perfd.server.overview import parse
-
-        try:
-            return parse(connection.request(self._path))
-        except (DaemonError, ValueError) as error:
-            return str(error)
 
 
 @contextlib.contextmanager

@@ -7,6 +7,8 @@ from typing import Any
 
 from perfd.client._environment.identity import run_counter
 from perfd.client._environment.launchers import in_worker_process
+from perfd.client._environment.run_name import is_torchruns_child
+from perfd.client._lifecycle import is_sending
 from perfd.client._log import WarnOnce, warn
 from perfd.client._options import Options, resolve
 from perfd.client._session import Session
@@ -36,6 +38,25 @@ def init(arguments: Mapping[str, Any]) -> Session:
         earlier, session, _init_arguments = session, new, given
         new.start(earlier)
         return new
+
+
+def announce(given: Mapping[str, Any], group: tuple[int, int] | None = None) -> None:
+    """Report that this process is there, so that a hang or a crash before its first step shows.
+
+    `group` is its rank and world size, for a process that is about to join a process group.
+    """
+    with _lock:
+        options = options_with(given)
+        if options.disabled:
+            Session.withdraw_provisional()
+        elif not (is_sending() or has_reported() or Session.has_own_client):
+            Session(options).start_provisionally(group)
+
+
+def announce_a_rank() -> None:
+    """Announce this process if torchrun has started it, since it is then surely a rank."""
+    if is_torchruns_child(os.environ) and not in_worker_process():
+        announce({})
 
 
 def options_with(given: Mapping[str, Any]) -> Options:

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import os
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ FLUSH_SECONDS = 1.0
 
 class Flushable(Protocol):
     def end(self, status: Status, deadline: float) -> None: ...
+    def note_failure(self, error: BaseException | None) -> None: ...
     def wait_until_sent(self, deadline: float) -> bool: ...
     def reset_after_fork(self) -> None: ...
 
@@ -27,6 +29,11 @@ _sessions: weakref.WeakSet[Flushable] = weakref.WeakSet()
 _sending: set[Flushable] = set()  # strong: a client that nobody holds still ends with the process
 _earlier_error: object = None
 _worker_frame: FrameType | None = None
+
+
+def is_sending() -> bool:
+    """Return whether some session of this process sends snapshots."""
+    return bool(_sending)
 
 
 def reset_on_fork(session: Flushable) -> None:
@@ -70,23 +77,40 @@ def status_after(error: BaseException) -> Status:
     return "failed" if is_error else "exited"
 
 
-def _exit_status() -> Status:
-    # Newer Pythons swallow a worker's exception before its finalizers run, and leave only this.
-    if _worker_frame is not None and _worker_frame.f_locals.get("exitcode") == 1:
-        return "failed"
-    # Older ones run them with it still in flight. torch's spawn turns it into sys.exit(1).
+def _exit_error() -> BaseException | None:
+    """Return the exception that is ending this process, if Python still has it."""
+    # Older Pythons run a worker's finalizers with it still in flight. torch's spawn turns it into
+    # sys.exit(1).
     error = sys.exc_info()[1]
     if isinstance(error, SystemExit):
         error = error.__context__ if error.code else None
     # The interpreter notes an uncaught exception in sys.last_value, so no hook is needed.
     # At a prompt, that exception has not ended the process.
-    uncaught = getattr(sys, "last_value", None) is not _earlier_error and not hasattr(sys, "ps1")
-    return "failed" if error is not None or uncaught else "exited"
+    last: BaseException | None = getattr(sys, "last_value", None)
+    is_uncaught = last is not _earlier_error and not hasattr(sys, "ps1")
+    return last if error is None and is_uncaught else error
+
+
+def _note_failure() -> bool:
+    """Tell the sessions of the exception that ends this process. Return whether there is one."""
+    error = _exit_error()
+    # Newer Pythons swallow a worker's exception before its finalizers run, and leave only this.
+    is_swallowed = _worker_frame is not None and _worker_frame.f_locals.get("exitcode") == 1
+    if is_swallowed if error is None else status_after(error) == "failed":
+        for session in list(_sending):
+            session.note_failure(error)
+    return is_swallowed or error is not None
+
+
+def _before_exit() -> None:
+    """Send the exception at once. A thread that never ends would keep `_at_exit` from running."""
+    with contextlib.suppress(KeyboardInterrupt):
+        _note_failure()
 
 
 def _at_exit() -> None:
     with contextlib.suppress(KeyboardInterrupt):  # the process is on its way out already
-        flush(list(_sending), _exit_status())
+        flush(list(_sending), "failed" if _note_failure() else "exited")
 
 
 def _after_fork() -> None:
@@ -101,3 +125,5 @@ def _after_fork() -> None:
 atexit.register(_at_exit)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
+with contextlib.suppress(AttributeError, RuntimeError):  # it is private, and refuses at the exit
+    threading._register_atexit(_before_exit)  # type: ignore[attr-defined]

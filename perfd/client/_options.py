@@ -34,6 +34,7 @@ class Options:
     disabled: bool = False
     strict: bool = False
     phases: bool = True
+    evidence: bool = True
     # These have neither.
     simulated: bool = False  # only `perfd simulate` sets it
     unreadable: tuple[str, ...] = ()  # variables with a wrong value, on which a figure depends
@@ -132,6 +133,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "interval": _number(0.01, 3600, unit=" of seconds"),
     "disabled": protocol.parse_switch,
     "phases": protocol.parse_switch,
+    "evidence": protocol.parse_switch,
 }
 _OTHER_VARIABLES = {"peak_tflops": ["DEVICE_TFLOPS"]}
 VARIABLES = tuple(f"PERFD_{name.upper()}" for name in _PARSERS)
@@ -184,6 +186,9 @@ def resolve(
                 if variable in (*protocol.COUNT_VARIABLES, *protocol.PEAK_VARIABLES):
                     unreadable.append(variable)
                     problem += ". The figures that depend on it are left out"
+                elif name == "evidence":  # whoever sets it most likely wants no evidence
+                    values[name] = False
+                    problem += ". No evidence is sent"
                 complain(variable, problem)
         log.strict = values.get("strict", False)
 

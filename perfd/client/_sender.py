@@ -1,5 +1,6 @@
 """Posts snapshots from a background thread."""
 
+import os
 import queue
 import signal
 import threading
@@ -9,7 +10,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from perfd._interrupts import reraise_interrupt
+from perfd.client._evidence.collector import Collector
 from perfd.client._log import WarnOnce, warn
+from perfd.client._notices import Backoff, Notices
 from perfd.client._options import Options
 from perfd.client._recording.recorder import Recorder
 from perfd.client._transport import Connection, DaemonError, RefusedError
@@ -17,21 +20,7 @@ from perfd.protocol import MAX_SECONDS, PAUSE_LIMIT_SECONDS, SNAPSHOTS_PATH, Sna
 
 _TIMEOUT_SECONDS = 5.0
 _HAND_OVER_SECONDS = 0.02  # the longest time that a pause gives the sender. It takes about 1 ms
-
-
-class Backoff:
-    """Allows a warning at once, then after a minute, then ever more rarely, down to hourly."""
-
-    def __init__(self) -> None:
-        self._next_at = float("-inf")
-        self._wait_seconds = 60.0
-
-    def allows(self, now: float) -> bool:
-        if now < self._next_at:
-            return False
-        self._next_at = now + self._wait_seconds
-        self._wait_seconds = min(2 * self._wait_seconds, 3600.0)
-        return True
+_ANSWER_SECONDS = 0.25  # from a request for evidence to its answer, so two looks are this far apart
 
 
 class _Request(NamedTuple):
@@ -52,9 +41,10 @@ class Sender:
         self.reply: tuple[float, dict[str, Any]] | None = None  # when, and the run's figures
         self.error: Exception | None = None  # for PERFD_STRICT to raise on the trainer's thread
         self.has_started = False
+        self.evidence = Collector()
         self._options = options
         self._connection: Connection | None = None
-        self._backoff = Backoff()
+        self._backoff, self._notices = Backoff(), Notices()
         self._log = WarnOnce(strict=False)
         self._requests: queue.SimpleQueue[_Request] = queue.SimpleQueue()
         self._may_announce_a_pause = self._has_stopped = False
@@ -74,7 +64,7 @@ class Sender:
             self.has_started = True
 
     def suits(self, options: Options) -> bool:
-        names = ("url", "token", "interval", "disabled")
+        names = ("url", "token", "interval", "disabled", "evidence")
         return all(getattr(options, name) == getattr(self._options, name) for name in names)
 
     def send_now(self, status: Status = "running", *, may_change: bool = False) -> None:
@@ -117,8 +107,11 @@ class Sender:
         request = _Request()
         while request.status == "running":
             self._send(request)
+            seconds = self._options.interval
+            if self.evidence.request:
+                seconds = min(seconds, _ANSWER_SECONDS)
             try:
-                request = self._requests.get(timeout=self._options.interval)
+                request = self._requests.get(timeout=seconds)
             except queue.Empty:
                 request = _Request()
         self._send_the_last(request)
@@ -137,9 +130,7 @@ class Sender:
     def _send(self, request: _Request) -> None:
         self._may_announce_a_pause = False
         try:
-            snapshot = self.recorder.snapshot(request.status)
-            if request.on_sent:  # most pauses are short, and must not show for a whole interval
-                snapshot = replace(snapshot, pause_seconds=None, pause_begins=True)
+            snapshot = self._snapshot(request)
             if self._connection is None:  # made on this thread: loading TLS certificates is slow
                 url, token = self._options.url, self._options.token
                 self._connection = Connection(url, token, _TIMEOUT_SECONDS)
@@ -152,7 +143,9 @@ class Sender:
             limits.append(reply.get("pause_limit_seconds", PAUSE_LIMIT_SECONDS))
             if all(type(limit) in (int, float) and 0 < limit < MAX_SECONDS for limit in limits):
                 self.recorder.follow_limits(*limits)
-            self._log_findings(snapshot, figures)
+            if self._options.evidence:
+                self.evidence.request = reply.get("evidence_request")
+            self._notices.log(snapshot, figures, time.monotonic())
             is_usual = request == _Request() and snapshot.pause_seconds is None
             self._may_announce_a_pause = is_usual
         except RefusedError as error:
@@ -167,25 +160,15 @@ class Sender:
             self.error = error
             self._warn(f"sending a snapshot failed, and training goes on: {error!r}")
 
+    def _snapshot(self, request: _Request) -> Snapshot:
+        recorder = self.recorder
+        snapshot = recorder.snapshot(
+            request.status, pid=os.getpid(), gives_stacks=self._options.evidence
+        )
+        if request.on_sent:  # most pauses are short, and must not show for a whole interval
+            snapshot = replace(snapshot, pause_seconds=None, pause_begins=True)
+        return self.evidence.add_to(snapshot, recorder.device_clock.thread or recorder.thread)
+
     def _warn(self, message: str) -> None:
         if self._backoff.allows(time.monotonic()):
             warn(message)
-
-    def _log_findings(self, snapshot: Snapshot, figures: dict[str, Any]) -> None:
-        """Log the daemon's findings on rank 0, and on the rank that each one names."""
-        for finding in figures.get("findings", ()):
-            is_mine = finding.get("rank") == snapshot.rank or finding["kind"] == "ambiguous_scope"
-            if snapshot.rank == 0 or is_mine:
-                self._log.warn(_topic(finding), str(finding["message"]))
-
-
-def _topic(finding: dict[str, Any]) -> str:
-    """Return what a finding is logged once for. That is mostly its kind."""
-    kind = finding["kind"]
-    if kind == "hung_rank":  # a rank that hung for a while must not hide one that dies later
-        return f"{kind} {finding.get('rank')}"
-    if kind == "implausible_mfu":  # the note on the first steps must not hide the later advice
-        return f"{kind} {finding['message'].partition(' ')[0]}"
-    if kind == "bottleneck":
-        return f"{kind} {finding.get('cause')}"
-    return str(kind)

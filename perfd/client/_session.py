@@ -16,6 +16,7 @@ from perfd.client._environment.identity import Identity, identify, run_counter
 from perfd.client._environment.launchers import RankInfo, has_process_group, in_worker_process
 from perfd.client._environment.peak import measure_peak
 from perfd.client._environment.process import age_seconds, resident_bytes
+from perfd.client._evidence.failures import describe
 from perfd.client._lifecycle import FLUSH_SECONDS, flush, flush_at_exit, reset_on_fork, status_after
 from perfd.client._options import Options, clean_text
 from perfd.client._recording.checkpoint import StateError, parse_state
@@ -42,6 +43,7 @@ class Session:
 
     has_own_client = False  # whether the script has made a `Client`
     reporting: "Session | None" = None  # the first of those that report. It gets the phases
+    provisional: "Session | None" = None  # it reports that the process is there, until another does
     _lock: threading.RLock
     _ordinal: int | None
 
@@ -72,6 +74,20 @@ class Session:
             # A spawned DataLoader worker runs a module-level init() again, and is no rank.
             if not self.options.disabled and not in_worker_process():
                 self._announce()
+
+    def start_provisionally(self, group: tuple[int, int] | None) -> None:
+        """Report that this process is there. `group` is its rank and world size, if known."""
+        identity = identify(self.options.run, os.environ, run_counter.unnamed_runs + 1, group)
+        if self._may_report(identity):
+            self.recorder.identity, self.recorder.is_provisional = identity, True
+            self._send_now()
+            Session.provisional = self
+
+    @staticmethod
+    def withdraw_provisional() -> None:
+        earlier, Session.provisional = Session.provisional, None
+        if earlier is not None:
+            earlier.end("exited", deadline=0.0)
 
     @property
     def rank(self) -> int:
@@ -242,7 +258,24 @@ class Session:
         The script may catch it and live on, so the end of the process has the last word.
         """
         self.owned_by_callback = False
-        self.end(status_after(error), deadline=0.0, may_change=True)
+        if (status := status_after(error)) == "failed":
+            self.note_failure(error)
+        self.end(status, deadline=0.0, may_change=True)
+
+    def note_failure(self, error: BaseException | None) -> None:
+        """Have the sender post the exception that is ending the run. The first one counts."""
+        if (sender := self._sender) is None or sender.evidence.failure or self._final_status:
+            return
+        try:
+            failure = describe(error, with_text=self.options.evidence)
+            if failure.out_of_memory:
+                self.recorder.watch.update(time.monotonic())
+        except Exception as problem:  # not even PERFD_STRICT may replace the trainer's exception
+            reraise_interrupt(problem)
+            self.log.warn("failure", f"the exception cannot be described: {problem!r}")
+            return
+        sender.evidence.failure = failure
+        sender.send_now()
 
     def wait_until_sent(self, deadline: float) -> bool:
         return self._sender is None or self._sender.wait(deadline - time.monotonic())
@@ -255,7 +288,7 @@ class Session:
             self._sender.close_in_a_child()
         self.options = self.options.with_warmup()
         self._group_is_parents = has_process_group()
-        self.give_way = self.counted_run = None
+        self.give_way = self.counted_run = Session.provisional = None
         self._start_afresh(self._measurement)
 
     def _stop_phases(self) -> None:
@@ -311,6 +344,7 @@ class Session:
         rank, world_size = identity.rank_info.rank, identity.rank_info.world_size
         if not self._may_report(identity):
             self._is_muted = True
+            self.withdraw_provisional()
             self.end("exited", deadline=0.0)
             reporter = self.options.reporting_rank_for(rank, world_size)
             who = f"rank {reporter} reports for all"
@@ -368,19 +402,24 @@ class Session:
         """Go on from the earlier session if it never reported: it was the start of this run."""
         if not (earlier.is_recording or earlier.has_ended):
             self.recorder.inherit(earlier.recorder)
-            sender, identity = earlier._sender, self._identity()
-            if sender and self._may_report(identity) and sender.suits(self.options):
-                # Under the same id, so that the daemon keeps no run of the earlier name.
-                self.recorder.identity = identity
-                self.recorder.take_id_of(earlier.recorder)
-                flush_at_exit(self)
-                sender.recorder, self._sender, earlier._sender = self.recorder, sender, None
+            self._take_sender(earlier)
+
+    def _take_sender(self, earlier: "Session") -> None:
+        """Go on under the same id, so that the daemon keeps no run of the earlier name."""
+        sender, identity = earlier._sender, self._identity()
+        if sender and self._may_report(identity) and sender.suits(self.options):
+            self.recorder.identity = identity
+            self.recorder.take_id_of(earlier.recorder)
+            flush_at_exit(self)
+            sender.recorder, self._sender, earlier._sender = self.recorder, sender, None
 
     def _announce(self) -> None:
         """Let the daemon see the run start, under an identity that may still change."""
         if self._may_report(identity := self._identity()):
             self.recorder.identity = identity
             self._send_now()
+        else:
+            self.withdraw_provisional()
 
     def _announce_stage(self) -> None:
         """Announce the run for `progress()`. A pool's workers must not: they look like the rank."""
@@ -396,6 +435,9 @@ class Session:
                 self._announce()
 
     def _send_now(self) -> None:
+        if self._sender is None and (earlier := Session.provisional):
+            self._take_sender(earlier)
+            self.withdraw_provisional()
         if self._sender is None:
             flush_at_exit(self)
             self._sender = Sender(self.options, self.recorder)

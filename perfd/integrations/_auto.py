@@ -9,6 +9,7 @@ from typing import Any
 
 import perfd.client
 from perfd.client._default import current_log, script_reports_itself
+from perfd.client._session import Session
 from perfd.integrations._guards import guarded
 from perfd.integrations._own_reports import reporting_method
 from perfd.integrations._trainer_events import watch_for_exceptions
@@ -89,6 +90,7 @@ def _is_wanted(kind: type, callbacks: Sequence[object], owner: object) -> bool:
         reason = f"{method}() calls perfd's report()"
     else:
         return True
+    Session.withdraw_provisional()
     current_log().warn(
         "not attached",
         f"not attached to the trainer, because {reason}. Only the script's own reports count. "

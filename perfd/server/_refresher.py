@@ -50,4 +50,5 @@ def _period_seconds(snapshot: Snapshot, other_processes: int) -> float:
     by_size = max(min(0.004 * other_processes, 5), 0.0012 * other_processes)
     # A process's first and last replies must not describe an earlier attempt or moment.
     is_routine = other_processes > 0 and snapshot.status == "running" and snapshot.sequence > 1
+    is_routine &= snapshot.stacks is None and snapshot.failure is None  # evidence must not wait
     return max(by_size, 0.9 * min(snapshot.interval_seconds, 2) if is_routine else 0)

@@ -1,9 +1,13 @@
-"""The write rule."""
+"""Decides who may write, and who may read evidence."""
 
+import contextlib
 import functools
 import hmac
 import ipaddress
+import socket
+import threading
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from perfd.server.settings import Settings
 
@@ -44,3 +48,49 @@ def refusal(
         f"or start the daemon with --allow-from {address}, or reach it over loopback (from a "
         "container: --network host, or --network container:perfd)",
     )
+
+
+class EvidenceRule:
+    """Reading evidence takes the permission to write. Without a token, the `Host` counts too.
+
+    A web page can point its own name at this machine, and then read from it without an `Origin`.
+    That is DNS rebinding, and the request then has the page's name as its `Host`.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._host_name = name = socket.gethostname().lower()
+        self._names = {"localhost", name, name.partition(".")[0], settings.listen.host.lower()}
+        if settings.token is None:  # the lookup may take seconds
+            threading.Thread(target=self._add_full_name, name="perfd-name", daemon=True).start()
+
+    def _add_full_name(self) -> None:
+        with contextlib.suppress(OSError, UnicodeError):
+            self._names.add(socket.getfqdn().lower())
+
+    def refusal(self, may_not_write: Refusal | None, host: str, own_address: str) -> Refusal | None:
+        """`own_address` is the one that the request has arrived at."""
+        if may_not_write and self._settings.token is not None:
+            return Refusal(401, "this daemon shows it only with its token. Set PERFD_TOKEN to that")
+        if may_not_write:
+            return Refusal(
+                403,
+                "this daemon shows it only to those who may write. Read it on the daemon's node, "
+                "or give the daemon a token and set PERFD_TOKEN to that",
+            )
+        if self._settings.token is not None or self._is_own(host, own_address):
+            return None
+        return Refusal(
+            403,
+            "the URL has neither this daemon's own address nor its name. Use its IP address, "
+            f"localhost or {self._host_name}, or give the daemon a token",
+        )
+
+    def _is_own(self, host: str, own_address: str) -> bool:
+        with contextlib.suppress(ValueError):
+            name = (urlsplit(f"//{host}").hostname or "").removesuffix(".")
+            if name in self._names:
+                return True
+            address, is_loopback = _parsed(name)
+            return is_loopback or address.is_unspecified or address == _parsed(own_address)[0]
+        return False

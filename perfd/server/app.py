@@ -13,6 +13,7 @@ from perfd._compat import forward
 from perfd._version import __version__
 from perfd.accounting import Ledger
 from perfd.accounting._incremental import Incremental
+from perfd.accounting._summary.evidence import without_evidence
 from perfd.accounting._summary.ranks import worst_first
 from perfd.devices.poller import Poller
 from perfd.devices.rating import PeakResolver
@@ -25,13 +26,14 @@ from perfd.server._scheduler import CooperativeScheduler
 from perfd.server.connections import LINK
 from perfd.server.intake import read_body
 from perfd.server.receiving import SNAPSHOT_RESULTS, Receiver
-from perfd.server.replies import Ended, Health, Receipt, Runs, as_json
+from perfd.server.replies import Asked, Ended, Health, Receipt, Runs, as_json
 from perfd.server.settings import Settings
 
 __all__ = ["LIMITS", "SNAPSHOT_RESULTS", "App", "create_app"]
 
 LIMITS = (
-    *("body", "nesting", "name", "stages", "phases", "uuids", "runs", "ranks", "memory"),
+    *("body", "nesting", "name", "stages", "phases", "uuids", "evidence"),
+    *("runs", "ranks", "memory"),
     *("connections", "headers", "pipelined", "slow_sender", "slow_reader", "buffers"),
 )
 
@@ -82,7 +84,8 @@ def create_app(
         """Take one process's running totals, and answer with its run's figures."""
         body = await read_body(request)
         headers, link = dict(request.headers.raw), request.scope.get(LINK)
-        status, reply = await receiver.handle(request.client, headers, body, link)
+        own = request.scope.get("server")
+        status, reply = await receiver.handle(request.client, headers, body, link, own)
         return _json(reply, status)
 
     @app.post(
@@ -95,6 +98,16 @@ def create_app(
         """Take the end of a command, and mark the runs that it stopped as cancelled or failed."""
         body = await read_body(request)
         status, reply = receiver.handle_ending(request.client, dict(request.headers.raw), body)
+        return _json(reply, status)
+
+    @app.post(protocol.STACKS_PATH, response_model=Asked, responses=openapi.STACKS_REFUSALS)
+    async def post_stacks(
+        request: Request,
+        run: Annotated[str | None, Query(description="Only the run with this name.")] = None,
+    ) -> Response:
+        """Ask the ranks for their stacks. The answers appear in each run's `stacks`."""
+        headers, own = dict(request.headers.raw), request.scope.get("server")
+        status, reply = receiver.handle_stacks(request.client, headers, own, run)
         return _json(reply, status)
 
     @app.get(protocol.RUNS_PATH, response_model=Runs)
@@ -117,12 +130,16 @@ def create_app(
         ] = None,
     ) -> Response:
         """Every run that this daemon knows, by name, and its node's GPUs."""
+        headers, own = dict(request.headers.raw), request.scope.get("server")
+        refused = receiver.evidence_refusal(request.client, headers, own)
 
         def work() -> Incremental[Response]:
             now, node = clock(), shown_node()
             views = yield from ledger.build_views(
                 now, tag, with_ranks=ranks, ended_within=ended_within
             )
+            if refused:
+                views = [without_evidence(view, refused.detail) for view in views]
             if worst is not None:
                 views = [replace(view, ranks=worst_first(view.ranks)[:worst]) for view in views]
             yield
@@ -136,7 +153,12 @@ def create_app(
                 nvml_problem=node.problem,
                 limits=settings.limits,
                 history={view.run: ledger.history(view.run, now) for view in views if history},
-                sources={view.run: ledger.sources(view.run, now) for view in views if sources},
+                sources={
+                    view.run: ledger.sources(view.run, now, with_evidence=not refused)
+                    for view in views
+                    if sources
+                },
+                expired_evidence={} if refused or tag else ledger.expired_evidence(now),
             )
             yield
             return _json(as_json(answer))
@@ -145,6 +167,7 @@ def create_app(
 
     def scrape(accept: str, accept_encoding: str) -> Incremental[Response]:
         views = yield from ledger.build_views(clock(), with_ranks=not settings.no_rank_metrics)
+        views = [view for view in views if not view.provisional]
         data = Scrape(views, shown_node(), receiver.results, app.refusals, ledger.detector_errors)
         body, headers = yield from exposition.negotiate(data, accept, accept_encoding)
         return Response(body, headers=headers)

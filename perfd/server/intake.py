@@ -9,11 +9,17 @@ from fastapi import Request
 from pydantic import TypeAdapter, ValidationError
 from starlette.requests import ClientDisconnect
 
+from perfd.protocol import MAX_BODY_BYTES as MAX_BODY_BYTES
 from perfd.protocol import Ending, Snapshot
 
-MAX_BODY_BYTES = 64 * 1024
 MAX_NESTING = 200  # which is that of pydantic's parser
 
+_LIMITS_OF_LISTS = {
+    "stages": "stages",
+    "phases": "phases",
+    "stacks": "evidence",
+    "failure": "evidence",
+}
 _SNAPSHOT = TypeAdapter(Snapshot)
 _ENDING = TypeAdapter(Ending)
 _Body = TypeVar("_Body")
@@ -88,5 +94,5 @@ def _parse(body: bytes, validate: Callable[[bytes], _Body]) -> _Body:
         limit = "name"
     elif errors[0]["type"] == "too_long":
         part = field.partition(".")[0]
-        limit = part if part in ("stages", "phases") else "uuids"
+        limit = _LIMITS_OF_LISTS.get(part, "uuids")
     raise RequestError(422 if field else 400, detail, field or None, limit)

@@ -71,6 +71,12 @@ SNAPSHOT_REFUSALS: dict[int | str, dict[str, Any]] = {
 }
 
 
+STACKS_REFUSALS: dict[int | str, dict[str, Any]] = {
+    401: SNAPSHOT_REFUSALS[401],
+    403: {"model": Problem, "description": "The sender may not read evidence, or it is off."},
+}
+
+
 def complete(app: FastAPI) -> None:
     """Add the token, and the schemas of the bodies that the routes read by themselves."""
     derive = app.openapi

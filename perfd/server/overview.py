@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from perfd.accounting._evidence_views import Evidence
 from perfd.accounting._kinds import KINDS
 from perfd.accounting._summary.merge import merge_daemon_views
 from perfd.accounting._summary.ranks import worst_first
@@ -17,6 +18,7 @@ from perfd.server.replies import Runs
 
 _RUNS = TypeAdapter(Runs)
 _VIEW = TypeAdapter(RunView)
+_EVIDENCE = TypeAdapter(Evidence)
 
 
 def parse(reply: dict[str, Any]) -> Runs:
@@ -61,5 +63,10 @@ def overview(answers: Mapping[str, Runs]) -> dict[str, Any]:
         "time": max((answer.time for answer in answers.values()), default=None),
         "runs": [_VIEW.dump_python(view, mode="json") for view in views],
         "history": history,
+        "expired_evidence": [
+            {"run": name, "daemon": url, **_EVIDENCE.dump_python(evidence, mode="json")}
+            for url, answer in answers.items()
+            for name, evidence in answer.expired_evidence.items()
+        ],
         "gpus": sorted(gpus.values(), key=lambda gpu: -gpu["severity"]),
     }

@@ -2,11 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Literal
 
 from perfd._compat import forward
+from perfd._evidence import EvidenceRequest, Failure
 from perfd.accounting import InvalidSnapshotError, Ledger, LimitError
 from perfd.accounting._state.process import DevicePeakLike, Link
+from perfd.accounting._summary.evidence import without_evidence
 from perfd.accounting.views import RunView
 from perfd.devices.poller import Poller
 from perfd.devices.rating import PeakResolver
@@ -15,7 +18,7 @@ from perfd.server import access
 from perfd.server._refresher import Refresher
 from perfd.server._scheduler import CooperativeScheduler
 from perfd.server.intake import RequestError, check_type, parse_ending, parse_snapshot
-from perfd.server.replies import Ended, Problem, Receipt, as_json
+from perfd.server.replies import Asked, Ended, Problem, Receipt, as_json
 from perfd.server.settings import Settings
 
 SNAPSHOT_RESULTS = ("accepted", "stale", "invalid", "denied", "refused")
@@ -48,7 +51,9 @@ class Receiver:
         self._clock = clock
         self._refresher = Refresher(ledger, scheduler, clock)
         self._refusals = refusals
-        self._last_receipt: tuple[RunView | None, str, bytes] = (None, "", b"")
+        self._evidence_rule = access.EvidenceRule(settings)
+        # The replies that were made from one view, by what else they depend on.
+        self._receipts: tuple[RunView | None, dict[object, bytes]] = (None, {})
 
     def refusal(self, peer: Peer, headers: Headers) -> access.Refusal | None:
         """Return the reason why this sender may not write, if there is one."""
@@ -58,8 +63,13 @@ class Receiver:
             self._settings, address, token.decode("latin-1"), is_a_page=origin is not None
         )
 
+    def evidence_refusal(self, peer: Peer, headers: Headers, own: Peer) -> access.Refusal | None:
+        """Return the reason why this reader may not see evidence, if there is one."""
+        host = headers.get(b"host", b"").decode("latin-1")
+        return self._evidence_rule.refusal(self.refusal(peer, headers), host, own[0] if own else "")
+
     async def handle(
-        self, peer: Peer, headers: Headers, body: bytes, link: Link | None = None
+        self, peer: Peer, headers: Headers, body: bytes, link: Link | None = None, own: Peer = None
     ) -> tuple[int, bytes]:
         """Take one request, and return the reply's status and JSON."""
         try:
@@ -69,7 +79,21 @@ class Receiver:
         if link and result == "accepted" and (process := self._ledger.process(snapshot.client_id)):
             process.watch(link)
         await self._refresher.after(snapshot)
-        return 200, self._receipt(snapshot.run, result)
+        view = self._ledger.latest(snapshot.run).view
+        has_evidence = view is not None and (view.evidence or view.stall or view.findings)
+        refused = self.evidence_refusal(peer, headers, own) if has_evidence else None
+        request = self._ledger.ask(snapshot.client_id, self._clock())
+        return 200, self._receipt(view, result, request, refused)
+
+    def handle_stacks(
+        self, peer: Peer, headers: Headers, own: Peer, run: str | None
+    ) -> tuple[int, bytes]:
+        """Take a request for stacks, and return the reply's status and JSON."""
+        if refused := self.evidence_refusal(peer, headers, own):
+            return refused.status, as_json(Problem(detail=f"no evidence: {refused.detail}"))
+        if not self._settings.evidence:
+            return 403, as_json(Problem(detail="this daemon has PERFD_EVIDENCE=0"))
+        return 200, as_json(Asked(runs=self._ledger.request_stacks(run, self._clock())))
 
     def handle_ending(self, peer: Peer, headers: Headers, body: bytes) -> tuple[int, bytes]:
         """Take the end of a command, and return the reply's status and JSON."""
@@ -88,6 +112,9 @@ class Receiver:
     def _ingest(self, peer: Peer, headers: Headers, body: bytes) -> tuple[Snapshot, Result]:
         self._check(peer, headers)
         snapshot, now = parse_snapshot(body), self._clock()
+        if not self._settings.evidence:
+            failure = snapshot.failure and Failure(from_a_peer=snapshot.failure.from_a_peer)
+            snapshot = replace(snapshot, gives_stacks=False, stacks=None, failure=failure)
         try:
             result = self._ledger.ingest(snapshot, self._device_peak(snapshot, now), now)
         except InvalidSnapshotError as error:
@@ -107,19 +134,28 @@ class Receiver:
             return earlier.device_peak
         return self._resolver.resolve(snapshot, self._poller.inventory, now)
 
-    def _receipt(self, run: str, result: Result) -> bytes:
-        """Encode the run's latest figures. All ranks get the same bytes until the next refresh."""
-        view = self._ledger.latest(run).view
-        if view is not self._last_receipt[0] or result != self._last_receipt[1]:
+    def _receipt(
+        self,
+        view: RunView | None,
+        result: Result,
+        request: EvidenceRequest | None,
+        refused: access.Refusal | None,
+    ) -> bytes:
+        """Encode the run's latest figures. The ranks share these bytes until the next refresh."""
+        if view is not self._receipts[0]:
+            self._receipts = (view, {})
+        encoded, key = self._receipts[1], (result, request, refused)
+        if key not in encoded:
             receipt = Receipt(
                 result=result,
-                figures=view,
+                figures=without_evidence(view, refused.detail) if view and refused else view,
                 stall_after_seconds=self._settings.stall_after,
                 start_limit_seconds=self._settings.start_limit,
                 pause_limit_seconds=self._settings.pause_limit,
+                evidence_request=request,
             )
-            self._last_receipt = (view, result, as_json(receipt))
-        return self._last_receipt[2]
+            encoded[key] = as_json(receipt)
+        return encoded[key]
 
     def _refuse_snapshot(self, error: RequestError) -> bytes:
         self.results[_RESULT_BY_STATUS.get(error.status, "invalid")] += 1

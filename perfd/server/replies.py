@@ -1,12 +1,14 @@
 """The bodies that the API answers with."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import TypeAdapter, WithJsonSchema
 
+from perfd._evidence import EvidenceRequest
 from perfd.accounting import Limits
+from perfd.accounting._evidence_views import Evidence
 from perfd.accounting._summary.merge import ProcessExport
 from perfd.accounting._windows.recent_rates import Point
 from perfd.accounting.views import Figures, RunView
@@ -26,6 +28,14 @@ class Receipt:
     stall_after_seconds: float = described("The daemon's --stall-after, for `spent.stalled`.")
     start_limit_seconds: float = described("Its --start-limit: the stall limit before any rate.")
     pause_limit_seconds: float = described("Its --pause-limit: the stall limit in a named phase.")
+    evidence_request: EvidenceRequest | None = described(
+        "What to put into the next snapshot's `stacks`. `collectives` asks for both parts.", None
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Asked:
+    runs: list[str] = described("The runs whose ranks will be asked.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +54,10 @@ class Runs:
     history: dict[str, list[Point]] = described("By run, if asked for: the last ten minutes.")
     sources: Annotated[dict[str, list[ProcessExport]], _OPAQUE] = described(
         "By run, if asked for. Its form is not stable."
+    )
+    expired_evidence: dict[str, Evidence] = field(
+        default_factory=dict,
+        metadata={"description": "By run: the evidence of the latest 16 that have expired."},
     )
 
 
@@ -64,7 +78,7 @@ class Problem:
     limit: str | None = described("The limit that was passed, as in the metrics.", None)
 
 
-Reply = Ended | Health | Problem | Receipt | Runs
+Reply = Asked | Ended | Health | Problem | Receipt | Runs
 
 
 @functools.cache

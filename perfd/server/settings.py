@@ -105,6 +105,9 @@ class Settings:
     no_rank_metrics: bool = _setting(
         False, parse_switch, None, "leave out the series of single ranks"
     )
+    evidence: bool = _setting(
+        True, parse_switch, "0|1", "with 0, ask for no stacks and keep no exception's text"
+    )
     max_runs: int = _setting(MAX_RUNS, _count, "N", "the most runs to keep")
     max_ranks: int = _setting(MAX_PROCESSES, _count, "N", "the most processes to keep")
     max_connections: int = _setting(MAX_PROCESSES, _count, "N", "the most that may write")

@@ -1,9 +1,11 @@
 """Holds what the daemon knows about one reporting process."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
+from perfd._evidence import EvidenceRequest
+from perfd.accounting._state.rank_evidence import RankEvidence
 from perfd.accounting._windows.phase_times import PhaseTimes
 from perfd.accounting._windows.stages import StageRates
 from perfd.accounting._windows.step_stats import StepStats
@@ -21,6 +23,7 @@ from perfd.protocol import (
 
 # A state that comes from the end of a `perfd run` command, and not from the process itself.
 Outcome = Literal["cancelled", "failed", "silent"]
+_IDLE_SECONDS = 50.0  # below the usual limits for an idle connection, which are 60 s and 75 s
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +85,9 @@ class Process:
         self.throttling = Throttling(limits.window, snapshot.interval_seconds)
         self.outcome: Outcome | None = None
         self.excused_until = -math.inf  # its silence up to this time does not count
+        self.evidence = RankEvidence()
+        self._connection: Link | None = None  # of its latest snapshot
+        self._keeps_connection = self._is_asked_in_a_stall = False
         self._limits = limits
         self._late_warmup: TimedWork | None = None
         self.update(snapshot, device_peak, now)
@@ -91,6 +97,7 @@ class Process:
         self.device_peak = device_peak
         self.last_seen = now
         self._link: Link | None = None
+        self._take_evidence(now)
         if snapshot.late_warmup != self._late_warmup:
             self._late_warmup, seconds = snapshot.late_warmup, self._limits.window
             self.window, self.step_stats = Window(seconds), StepStats(seconds)
@@ -131,11 +138,57 @@ class Process:
         if has_lived_on or snapshot.status == "finished":
             self.outcome = None
 
+    def _take_evidence(self, now: float) -> None:
+        """Move the evidence out of the snapshot, which any reader may get."""
+        snapshot, evidence = self.snapshot, self.evidence
+        if evidence.looks:
+            paused_at = now - (
+                math.inf if snapshot.pause_seconds is None else snapshot.pause_seconds
+            )
+            reported_at = -math.inf if snapshot.seconds_since_report is None else self.reported_at
+            moments = reported_at, paused_at, self.pause_ended_at, self.in_long_phase_at
+            evidence.note_progress(max(*moments, self.progressed_at))
+        if snapshot.stacks:
+            evidence.take_stacks(snapshot.stacks, now, in_a_stall=self._is_asked_in_a_stall)
+            if snapshot.provisional and evidence.changed_at == now:
+                evidence.progressed_at = now  # it may be a program that works and never trains
+        self._is_asked_in_a_stall = False
+        evidence.take_failure(snapshot.failure, now)
+        if snapshot.stacks or snapshot.failure:
+            self.snapshot = replace(snapshot, stacks=None, failure=None)
+
+    def ask(self, now: float, *, run_has_stalled: bool) -> EvidenceRequest | None:
+        """Return what the reply to its latest snapshot is to ask for."""
+        if not self.snapshot.gives_stacks or self.has_ended:
+            return None
+        self._is_asked_in_a_stall = run_has_stalled and self.shares_a_stall
+        return self.evidence.request(now, in_a_stall=self._is_asked_in_a_stall)
+
+    @property
+    def shares_a_stall(self) -> bool:
+        """Whether a stall of its run includes it. It may have reported later than its peers."""
+        return self.idle_seconds >= self._limits.stall_after / 2
+
+    @property
+    def disconnected_at(self) -> float | None:
+        """When its connection closed, if that shows that it has died without a last snapshot."""
+        if self.has_ended or not (self._connection and self._keeps_connection):
+            return self.evidence.disconnected_at
+        at = self._connection.closed_at
+        # Later than this, the daemon or a proxy may have closed it for being idle.
+        return at if at - self.last_seen <= min(self._silent_after, _IDLE_SECONDS) else None
+
+    @property
+    def may_be_frozen(self) -> bool:
+        """Whether its connection has outlasted its snapshots."""
+        return self._keeps_connection and self.disconnected_at is None
+
     def watch(self, link: Link) -> None:
         """Count a paused process as alive while the connection of its latest snapshot is open.
 
         A save may hold the GIL for minutes. The client cannot send anything in that time.
         """
+        self._keeps_connection, self._connection = link is self._connection, link
         is_paused = self.snapshot.pause_begins or self.snapshot.pause_seconds is not None
         self._link = link if is_paused else None
         link.stays_open_seconds = self._limits.pause_limit if is_paused else None
@@ -208,7 +261,9 @@ class Process:
     @property
     def progressed_at(self) -> float:
         stages = self.snapshot.stages
-        return self.last_seen - min(stage.idle_seconds for stage in stages) if stages else -math.inf
+        idle_seconds = min((stage.idle_seconds for stage in stages), default=math.inf)
+        moved_at = self.evidence.progressed_at
+        return max(self.last_seen - idle_seconds, -math.inf if moved_at is None else moved_at)
 
     @property
     def stall_limit_seconds(self) -> float:

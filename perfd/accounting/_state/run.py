@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from itertools import pairwise
 
+from perfd.accounting._evidence_views import Evidence
 from perfd.accounting._state.attempts import Attempt, RankProcess
 from perfd.accounting._state.phases import RunPhases
 from perfd.accounting._state.process import Limits
@@ -36,6 +37,8 @@ class Run:
         self.recent_rates = RecentRates()
         self.view: RunView | None = None  # from the latest refresh, for replies
         self.refreshed_at = -math.inf
+        self.kept_evidence: Evidence | None = None  # shown once the run has gone on or restarted
+        self.is_provisional = True  # so far, all its processes have been
         self.attempt_number = 0
         self.least_restarts = 0  # that are known from elsewhere
         self.first_attempt_by_tag: dict[str, int] = {}
@@ -112,6 +115,7 @@ class Run:
 
     def _count(self, process: RankProcess) -> None:
         attempt = process.attempt
+        self.is_provisional &= process.snapshot.provisional
         was_settled = attempt.has_two_reporters_on_a_node
         attempt.note(process)
         if not process.unreadable_count_variables:
@@ -180,6 +184,9 @@ class Run:
             process.final_state and max(process.last_seen, process.excused_until) < moment
             for process in self.processes.values()
         )
+
+    def in_attempt(self, number: int) -> list[RankProcess]:
+        return [process for process in self.processes.values() if process.seen_in_attempt == number]
 
     def first_in_rank(self, rank: int) -> RankProcess | None:
         return next(iter(self._processes_by_rank.get(rank, ())), None)

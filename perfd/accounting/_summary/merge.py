@@ -8,8 +8,10 @@ from perfd.accounting._incremental import run_to_end
 from perfd.accounting._kinds import KINDS, SLOWDOWN
 from perfd.accounting._state.attempts import RankProcess
 from perfd.accounting._state.process import Limits, Outcome
+from perfd.accounting._state.rank_evidence import RankEvidence
 from perfd.accounting._state.roster import roster_of
 from perfd.accounting._state.run import Run
+from perfd.accounting._summary.evidence import CAUSE_KINDS, NOT_ALLOWED
 from perfd.accounting._summary.ranks import with_findings
 from perfd.accounting._summary.run import build_run_view
 from perfd.accounting._windows.phase_times import PhaseTimes
@@ -52,10 +54,11 @@ class ProcessExport:
     outcome: Outcome | None = None
     excused_seconds: float = 0  # of the time since its latest snapshot
     phases: PhaseTimes | None = None
+    evidence: RankEvidence | None = None  # in Unix time, to order events on different nodes
 
 
-def sources_of(run: Run, now: float) -> list[ProcessExport]:
-    """Export what a run's view is made from."""
+def sources_of(run: Run, now: float, unix_offset: float | None = None) -> list[ProcessExport]:
+    """Export what a run's view is made from. Without `unix_offset`, leave out the evidence."""
     processes = run.unexpired(now)
     has_forgotten_some = run.has_forgotten_some or len(processes) < len(run.processes)
     return [
@@ -77,13 +80,21 @@ def sources_of(run: Run, now: float) -> list[ProcessExport]:
             outcome=process.outcome,
             excused_seconds=max(process.excused_until - process.last_seen, 0),
             phases=process.phases,
+            evidence=None if unix_offset is None else _evidence(process, unix_offset),
         )
         for process in processes
     ]
 
 
-def _restored(source: ProcessExport, limits: Limits) -> RankProcess:
-    process = RankProcess(source.snapshot, source.rating, limits, -source.heard_seconds_ago)
+def _evidence(process: RankProcess, unix_offset: float) -> RankEvidence:
+    return replace(process.evidence, disconnected_at=process.disconnected_at).shifted(unix_offset)
+
+
+def _restored(source: ProcessExport, limits: Limits, unix_time: float) -> RankProcess:
+    snapshot = source.snapshot if source.evidence else replace(source.snapshot, gives_stacks=False)
+    process = RankProcess(snapshot, source.rating, limits, -source.heard_seconds_ago)
+    if source.evidence:
+        process.evidence = source.evidence.shifted(-unix_time)
     process.first_seen = -source.first_heard_seconds_ago
     process.outcome = source.outcome
     process.excused_until = process.last_seen + source.excused_seconds
@@ -102,7 +113,7 @@ def merge_daemon_views(
     limits = replace(limits, expire_after=math.inf)  # each daemon has applied its own
     latest = sorted(sources, key=lambda source: source.snapshot.sequence)
     once = {source.snapshot.client_id: source for source in latest}  # a daemon may have two URLs
-    processes = [_restored(source, limits) for source in once.values()]
+    processes = [_restored(source, limits, unix_time) for source in once.values()]
     run = Run(parts[0].run, 0, limits)
     for process in sorted(processes, key=lambda process: process.started_at):
         run.admit(process)
@@ -113,7 +124,9 @@ def merge_daemon_views(
             run.update(process)
 
     run.least_restarts = max(part.restarts for part in parts)
-    view = run_to_end(build_run_view(run, 0.0, unix_time))
+    kept_evidence = (part.evidence for part in parts if part.evidence and part.evidence.earlier)
+    run.kept_evidence = max(kept_evidence, key=lambda e: (bool(e.ranks), e.time), default=None)
+    view = _with_withheld_causes(run_to_end(build_run_view(run, 0.0, unix_time)), parts)
     if any(source.is_after_forgotten_ones for source in sources):
         view = _with_the_past(view, parts, all(p.snapshot.resumed for p in newest))
     current = [part for part in parts if part.local_devices] or parts
@@ -137,6 +150,23 @@ def merge_daemon_views(
         ranks=with_findings(tuple(ranks), findings),
         redone_steps=max(redone, default=None),
         counters=_summed([part.counters for part in parts]),
+    )
+
+
+def _with_withheld_causes(view: RunView, parts: Sequence[RunView]) -> RunView:
+    """If a daemon withholds its evidence, only its own findings can say which rank is the cause."""
+    withheld = next((p for p in parts if p.absent_codes.get("evidence") == NOT_ALLOWED), None)
+    if withheld is None:
+        return view
+    causes = {(f.kind, f.rank): f for p in parts for f in p.findings if f.kind in CAUSE_KINDS}
+    others = (each for each in view.findings if not (causes and each.kind in CAUSE_KINDS))
+    stalls = (part.stall for part in parts if part.stall)
+    return replace(
+        view,
+        findings=(*causes.values(), *others),
+        stall=view.stall and max(stalls, key=lambda stall: len(stall.message), default=None),
+        absent=view.absent | {"evidence": withheld.absent["evidence"]},
+        absent_codes=view.absent_codes | {"evidence": NOT_ALLOWED},
     )
 
 

@@ -11,6 +11,7 @@ from perfd.accounting._state.roster import Roster, roster_of
 from perfd.accounting._state.run import Run
 from perfd.accounting._state.totals import Total
 from perfd.accounting._summary.comparable import compared_ranks
+from perfd.accounting._summary.evidence import evidence_fields
 from perfd.accounting._summary.figures import Live, live_and_overall
 from perfd.accounting._summary.goodput import Lifetime, lifetime_of
 from perfd.accounting._summary.ranks import rank_views
@@ -55,6 +56,7 @@ def build_run_view(
     facts = RunFacts(roster, now, (live.rates if roster.live else overall).mfu_ratio)
     findings += detect(() if withheld.everything else _OTHER_KINDS, facts, errors)
     findings = one_for_each_fault(findings, facts)
+    fields |= evidence_fields(run, facts, findings, unix_offset, errors)
     compared, why_not_all = (
         (0, withheld.everything) if withheld.everything else compared_ranks(roster)
     )
@@ -68,6 +70,7 @@ def build_run_view(
         run=run.name,
         simulated=any(process.snapshot.simulated for process in run.unexpired(now)),
         state=roster.state,
+        provisional=run.is_provisional,
         start_time_seconds=min(each.started_at for each in roster.reporting_ranks) + unix_offset,
         peak_share_ratio=live.peak_share_ratio,
         restarts=restarts,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from perfd.accounting._evidence.trouble import Trouble
 from perfd.accounting._state.attempts import RankProcess
 from perfd.accounting._state.roster import Roster
 from perfd.accounting._windows.phase_times import ratios
@@ -14,6 +15,10 @@ class RunFacts:
     roster: Roster
     now: float
     mfu_ratio: float | None = None  # not known yet to the kinds that withhold it
+
+    @cached_property
+    def trouble(self) -> Trouble:
+        return Trouble.of(self.roster, self.now)
 
     @cached_property
     def comparison(self) -> Comparison:

@@ -16,6 +16,7 @@ _GROWTH_RATIO = 0.03  # of the step time
 
 def one_for_each_fault(findings: list[Finding], facts: RunFacts) -> list[Finding]:
     """Return the findings, of which some now name others in `explains`."""
+    findings = _without_hangs_of_the_failed(findings)
     throttled = {each.rank for each in findings if each.kind == _kinds.THROTTLED.name}
     slow = {each.rank for each in findings if each.kind == _kinds.SLOW_DEVICE.name}
     kept = [
@@ -33,6 +34,22 @@ def one_for_each_fault(findings: list[Finding], facts: RunFacts) -> list[Finding
     evidence = slowdown.message.partition(" Look for ")[0]
     both = replace(_explaining(cause, _kinds.SLOWDOWN), message=f"{cause.message} {evidence}")
     return [both if each is cause else each for each in kept if each is not slowdown]
+
+
+def _without_hangs_of_the_failed(findings: list[Finding]) -> list[Finding]:
+    """A rank that has failed also holds its peers up."""
+    ranks = {
+        kind: {each.rank for each in findings if each.kind == kind.name}
+        for kind in (_kinds.FAILED_RANK, _kinds.HUNG_RANK)
+    }
+    both = set.intersection(*ranks.values()) - {None}
+    return [
+        _explaining(each, _kinds.HUNG_RANK)
+        if each.kind == _kinds.FAILED_RANK.name and each.rank in both
+        else each
+        for each in findings
+        if each.kind != _kinds.HUNG_RANK.name or each.rank not in both
+    ]
 
 
 def _explaining(finding: Finding, kind: _kinds.Kind) -> Finding:

@@ -1,21 +1,33 @@
-"""Finds the rank that a hang began with, if one rank differs from the others."""
+"""Finds the rank that a hang began with: by the stacks, or else by its snapshots."""
 
 from collections.abc import Sequence
 
+from perfd.accounting._evidence.words import has_a_gpu
 from perfd.accounting._kinds import HUNG_RANK
 from perfd.accounting._state.attempts import RankProcess
 from perfd.accounting.findings._facts import RunFacts
 from perfd.accounting.views import Finding
 
-_STACK = "Take its stack with `py-spy dump`, and look for Xid errors on its node."
+_GONE = "Look in its node's logs for a kill, a lack of memory or a reboot."
+_FROZEN = (
+    "Its connection is still open. So the process is stopped or holds Python's GIL, or its node is "
+    "lost. `py-spy dump` can read its stack."
+)
 
 
 def find(facts: RunFacts) -> list[Finding]:
-    roster, now = facts.roster, facts.now
+    roster, now, trouble = facts.roster, facts.now, facts.trouble
     processes = roster.reporting_ranks
-    if len(processes) < 2 or roster.state not in ("failed", "silent", "stalled"):
+    may_compare = len(processes) > 1 and roster.state in ("failed", "silent", "stalled")
+    if may_compare and (silent := _silent(processes, now)):
+        return silent
+    if verdicts := trouble.hang.verdicts:
+        return [Finding(kind=HUNG_RANK.name, **verdict._asdict()) for verdict in verdicts]
+    if not may_compare or trouble.is_collecting:
         return []
-    return _silent(processes, now) or _stopped_first(processes, now)
+    # A rank that is known to wait in a collective is behind only because of another.
+    waiting = {process.rank for process in trouble.hang.waiting if not has_a_gpu(process)}
+    return [each for each in _stopped_first(processes, now) if each.rank not in waiting]
 
 
 def _silent(processes: Sequence[RankProcess], now: float) -> list[Finding]:
@@ -37,7 +49,7 @@ def _silent(processes: Sequence[RankProcess], now: float) -> list[Finding]:
         _finding(
             process,
             f"fell silent {now - process.last_seen:.0f} s ago{_at_step(process)}, while its peers "
-            "were still heard. Look in its node's logs for a kill, a lack of memory or a reboot.",
+            f"still reported. {_FROZEN if process.may_be_frozen else _GONE}",
         )
         for process in first
     ]
@@ -70,7 +82,7 @@ def _stopped_first(processes: Sequence[RankProcess], now: float) -> list[Finding
         _finding(
             process,
             f"has made no report for {process.idle_seconds:.0f} s{_at_step(process)}, and is "
-            f"inside {place}, unlike its peers. {_STACK}",
+            f"inside {place}, unlike its peers. {_advice(process)}",
         )
         for process, place in places.items()
     ]
@@ -93,7 +105,7 @@ def _has_stopped_before(process: RankProcess, peer: RankProcess) -> bool:
 def _behind(process: RankProcess, peers_step: int | None) -> Finding:
     step, place = process.snapshot.step, _place(process)
     evidence = "has reported no step" if step is None else f"last reported step {step}"
-    advice = _STACK
+    advice = _advice(process)
     if process.has_ended:
         evidence += f" and has {process.snapshot.status}"
         advice = "Read its log, and check that every rank gets the same number of batches."
@@ -111,6 +123,14 @@ def _place(process: RankProcess) -> str | None:
         "compute()" if process.snapshot.compute or not process.snapshot.phases else "the model"
     )
     return {"data": "its loader", "compute": compute}.get(process.snapshot.inside or "")
+
+
+def _advice(process: RankProcess) -> str:
+    if process.snapshot.inside == "data":
+        return "Check the data's storage, and the sample that it reads."
+    look = "`perfd stacks`" if process.snapshot.gives_stacks else "`py-spy dump`"
+    xids = ", and look for Xid errors on its node" * has_a_gpu(process)
+    return f"Read its stack with {look}{xids}."
 
 
 def _at_step(process: RankProcess) -> str:

@@ -43,9 +43,11 @@ class RunCounter:
 run_counter = RunCounter()
 
 
-def identify(run: str | None, environ: Environ, ordinal: int = 1) -> Identity:
+def identify(
+    run: str | None, environ: Environ, ordinal: int = 1, group: tuple[int, int] | None = None
+) -> Identity:
     """Read the identity. `ordinal` numbers a process's unnamed runs, so that their names differ."""
-    rank_info = find_rank_info(environ)
+    rank_info = find_rank_info(environ, group)
     if run is None:
         run = default_name(rank_info, environ) + (f"-{ordinal}" if ordinal > 1 else "")
     return Identity(

@@ -121,12 +121,15 @@ def has_process_group() -> bool:
     return bool(getattr(sys.modules.get("torch.distributed"), "is_initialized", bool)())
 
 
-def find_rank_info(environ: Environ) -> RankInfo:
+def find_rank_info(environ: Environ, group: tuple[int, int] | None = None) -> RankInfo:
+    """`group` is the rank and the world size of a process group that does not exist yet."""
     info = _from_variables(environ)
-    if not has_process_group():
+    if has_process_group():
+        distributed = sys.modules["torch.distributed"]  # both calls read local state
+        group = distributed.get_rank(), distributed.get_world_size()
+    if group is None:
         return info
-    distributed = sys.modules["torch.distributed"]  # both calls read local state
-    rank, world_size = distributed.get_rank(), distributed.get_world_size()
+    rank, world_size = group
     if world_size != info.world_size:  # the variables describe some outer launcher
         info = RankInfo(local_rank=_integer(environ, "LOCAL_RANK"))
     if info.local_world_size is None and has_loopback_master(environ):

@@ -40,6 +40,12 @@ def shown_default_name(info: RankInfo, environ: Environ) -> str:
     )
 
 
+def is_torchruns_child(environ: Environ) -> bool:
+    """Return whether torchrun itself started this process. A rank's helpers have its variables."""
+    parents = _proc(os.getppid(), "environ") if "TORCHELASTIC_RUN_ID" in environ else b""
+    return bool(parents) and b"TORCHELASTIC_RUN_ID=" not in parents
+
+
 def _program() -> str:
     path = Path(sys.argv[0] if sys.argv else "")
     name = path.parent.name if path.stem == "__main__" else path.stem

@@ -58,7 +58,8 @@ class Recorder:
         self.attention = options.attention
         self.flops_source: FlopsSource = "reported"
         self.why_uncounted: str | None = None
-        self.is_automatic = False
+        self.is_automatic = self.is_provisional = False
+        self.thread = threading.get_ident()  # likely the one that will report
         self.takes_over: str | None = None
 
         self._client_id = os.urandom(12).hex()  # not `random`: trainers seed it alike
@@ -159,7 +160,9 @@ class Recorder:
     def take_id_of(self, earlier: "Recorder") -> None:
         self._client_id, self._sequence = earlier._client_id, earlier._sequence
 
-    def snapshot(self, status: Status = "running") -> Snapshot:
+    def snapshot(
+        self, status: Status = "running", *, pid: int | None = None, gives_stacks: bool = False
+    ) -> Snapshot:
         self.watch.notice_changes()
         # Read in the reverse order of writing. Then a snapshot that has work also has the device
         # and the final identity, and no time in it lies after `now`.
@@ -188,6 +191,7 @@ class Recorder:
             world_size=identity.rank_info.world_size,
             local_world_size=identity.rank_info.local_world_size,
             host=identity.host,
+            pid=pid,
             boot_id=identity.boot_id,
             launch_id=identity.launch_id,
             tag=options.tag,
@@ -205,6 +209,7 @@ class Recorder:
             flops_source=self.flops_source if counted.total.flops else None,
             why_uncounted=self.why_uncounted,
             automatic=self.is_automatic,
+            provisional=self.is_provisional,
             takes_over=self.takes_over,
             unreadable_variables=options.unreadable,
             total_steps=options.total_steps,
@@ -231,6 +236,7 @@ class Recorder:
             restarts=self.resume.restarts(identity),
             start_step=self.resume.start_step(totals),
             resumed=resumed and self.resume.join(resumed, totals, identity),
+            gives_stacks=gives_stacks,
         )
 
     def _mark(self) -> tuple[Moment, Marks | None]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from perfd.client import _default
-from perfd.client._session import End
+from perfd.client._session import End, Session
 from perfd.integrations._own_reports import reporting_code
 from perfd.integrations._torch import hooks, parallel
 from perfd.integrations._torch.formula import Setting
@@ -53,6 +53,7 @@ class Loop(Events):
         if not self._options.disabled:
             self.probe.start()
             hooks.state.looks_for_autocast, hooks.state.autocast = True, None
+            _default.announce(request.options)
 
     @property
     def is_active(self) -> bool:
@@ -147,9 +148,11 @@ class Loop(Events):
         if self.tracker:
             self.tracker.end(is_finished=False)
         if _default.script_reports_itself() or _default.has_own_client():
+            Session.withdraw_provisional()  # this rank may leave the reporting to another
             self.stop()
             return None
         if self.tracker is None and (where := reporting_code(in_modules=not self._was_asked_for)):
+            Session.withdraw_provisional()
             self.stop(f"{where} uses perfd's report(), and has not called it")
             return None
         probe, request = self.probe, self._request
@@ -182,6 +185,7 @@ class Loop(Events):
             self._withheld += ("samples",) if is_own else ("samples", "tokens")
 
     def _give_up(self, why: str) -> None:
+        Session.withdraw_provisional()
         self.stop(why)
         if self.tracker:
             self.tracker.session.log.warn("stopped", f"perfd stops counting this run: {why}")

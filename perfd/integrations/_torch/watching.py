@@ -1,5 +1,6 @@
 """Starts a `Loop` when training begins, and tells it of optimizers, loaders and checkpoints."""
 
+import inspect
 import os
 import sys
 from collections.abc import Callable
@@ -7,7 +8,9 @@ from typing import Any
 
 import torch
 
+from perfd.client import _default
 from perfd.client._session import End, Session
+from perfd.integrations._guards import guarded
 from perfd.integrations._torch import brackets, hooks, phases
 from perfd.integrations._torch.loop import Loop
 from perfd.integrations._torch.untraced import may_break_the_graph, untraced
@@ -43,16 +46,36 @@ def watch_torch(_: object) -> None:
         _saving_to_a_file,
     )
     watch_saves(torch)
+    _wrap_everywhere(torch.distributed, "init_process_group", _joining)
+    _default.announce_a_rank()
 
 
 def watch_saves(module: Any) -> None:
     for name in SAVERS[module.__name__]:
-        function = getattr(module, name, None)
-        hooks.wrap(module, name, _saving_to_a_file if module is torch else saving)
-        # pickle and `from ... import` find a function in the module that defines it.
-        home = sys.modules.get(getattr(function, "__module__", ""))
-        if function is not None and getattr(home, name, None) is function:
-            setattr(home, name, getattr(module, name))
+        _wrap_everywhere(module, name, _saving_to_a_file if module is torch else saving)
+
+
+def _wrap_everywhere(module: Any, name: str, around: hooks.Around) -> None:
+    """pickle and `from ... import` find a function in the module that defines it."""
+    function = getattr(module, name, None)
+    hooks.wrap(module, name, around)
+    home = sys.modules.get(getattr(function, "__module__", ""))
+    if function is not None and getattr(home, name, None) is function:
+        setattr(home, name, getattr(module, name))
+
+
+def _joining(init_process_group: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    _announce_a_member(init_process_group, args, kwargs)
+    return init_process_group(*args, **kwargs)
+
+
+@guarded
+def _announce_a_member(init_process_group: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    """Without a launcher's variables, only the arguments give the rank."""
+    given = dict(zip(inspect.signature(init_process_group).parameters, args, strict=False)) | kwargs
+    rank, world_size = given.get("rank"), given.get("world_size")
+    is_given = type(rank) is int and type(world_size) is int and 0 <= rank < world_size
+    _default.announce({}, (rank, world_size) if is_given else None)
 
 
 def begin() -> Loop | None:

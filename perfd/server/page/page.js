@@ -138,6 +138,45 @@ function ranks(run) {
   return [table(columns, run.ranks), run.ranks.length < run.local_ranks && element("p", "more soft", more)];
 }
 
+// The groups that the reader has opened or closed. The page is drawn anew at each refresh.
+const toggled = new Map();
+
+function group(name, { title, threads }, isOpen) {
+  const stacks = threads.map(({ thread, frames, omitted, omitted_at: at }) => {
+    const lines = frames.map(({ file, line, function: inside, library }) =>
+      element("li", library ? "soft" : "", `${file}:${line} in ${inside}`),
+    );
+    if (omitted) lines.splice(at, 0, element("li", "soft", `… ${whole(omitted)} more frames`));
+    return element("ol", "stack", threads.length > 1 && element("li", "thread", `thread ${thread}`), lines);
+  });
+  const [summary, key] = [element("summary", "", title), JSON.stringify([name, title])];
+  const made = element("details", "", summary, stacks);
+  made.open = toggled.get(key) ?? isOpen;
+  summary.addEventListener("click", () => toggled.set(key, !made.open));
+  return made;
+}
+
+// `told` are the messages that the card shows already.
+function evidenceOf(name, evidence, told) {
+  if (!evidence) return null;
+  const when = new Date(1000 * evidence.time).toLocaleString();
+  const isTold = told.some((each) => each.includes(evidence.message) || evidence.message.includes(each));
+  const groups = [...evidence.failures, ...evidence.stacks];
+  return element(
+    "div",
+    "evidence",
+    element("h3", "", `Evidence of ${evidence.earlier ? "an earlier" : "the"} ${evidence.kind}, ${when}`),
+    !isTold && element("p", "finding", evidence.message),
+    groups.map((each, n) => group(name, each, n === 0 && !evidence.earlier)),
+    evidence.omitted_ranks > 0 && element("p", "why", `${whole(evidence.omitted_ranks)} more ranks have other stacks.`),
+  );
+}
+
+function expiredCard([name, evidence]) {
+  const title = element("div", "title", element("h2", "", name), element("span", "badge exited", "expired"));
+  return element("section", "", title, evidenceOf(name, evidence, []));
+}
+
 function runCard(run, points, now) {
   const isPart = run.coverage_ratio > 0 && run.coverage_ratio < 1;
   const facts = [
@@ -151,6 +190,8 @@ function runCard(run, points, now) {
     element("span", "soft", facts.filter(Boolean).join(" · ")),
   ];
   const messages = run.findings.map((finding) => finding.message);
+  const told = run.stall ? [...messages, run.stall.message] : messages;
+  const stall = run.stall && messages.reduce((text, message) => text.replace(message, ""), run.stall.message);
   const why = (run.local_devices ? run : run.overall).absent.mfu_ratio;
   const isUncompared = ![undefined, why, ...messages].includes(run.absent.compared_ranks);
   const charts = [
@@ -165,7 +206,10 @@ function runCard(run, points, now) {
     split("Peak since warm-up", run.peak_share_ratio, (use) => use),
     split("The unused part, by cause", run.unused_ratio, (cause) => colourOf(cause, run)),
     split("Step time, by phase", run.phase_ratio, (phase) => colourOf(phase, run)),
+    Boolean(stall) && element("p", "finding", stall),
     messages.map((message) => element("p", "finding", message)),
+    evidenceOf(run.run, run.evidence, told),
+    Boolean(run.absent.evidence) && element("p", "why", run.absent.evidence),
     Boolean(why) && !messages.includes(why) && element("p", "why", `No MFU: ${why}`),
     isUncompared && element("p", "why", run.absent.compared_ranks),
     charts.some(Boolean) && element("div", "charts", charts),
@@ -195,20 +239,29 @@ function show(answer) {
   const history = new Map(Object.entries(answer.history)); // a run may be named __proto__
   const cards = runs.map((run) => runCard(run, history.get(run.run) ?? [], answer.time));
   const scrolled = [...document.querySelectorAll(".scroll")].map((each) => each.scrollLeft);
-  document.getElementById("runs").replaceChildren(...cards);
+  document.getElementById("runs").replaceChildren(...cards, ...Object.entries(answer.expired_evidence).map(expiredCard));
   document.getElementById("gpus").replaceChildren(...gpuCard(answer));
   document.querySelectorAll(".scroll").forEach((each, n) => (each.scrollLeft = scrolled[n] ?? 0));
   document.getElementById("empty").hidden = runs.length > 0;
+  document.getElementById("token").hidden = !runs.some((run) => run.absent.evidence);
   document.getElementById("simulated").hidden = !answer.simulated;
 }
 
 let shownAt = null;
+let headers = {}; // the token stays in this tab's memory
+
+document.getElementById("token").addEventListener("submit", (event) => {
+  event.preventDefault();
+  const token = event.target.querySelector("input").value.trim();
+  headers = /^[!-~]+$/.test(token) ? { Authorization: `Bearer ${token}` } : {};
+  event.target.reset();
+});
 
 async function refresh() {
   const offline = document.getElementById("offline");
   try {
     const url = `api/v1/runs?history=true&worst=${RANKS}`;
-    const reply = await fetch(url, { cache: "no-store", signal: AbortSignal.timeout(5000) });
+    const reply = await fetch(url, { headers, cache: "no-store", signal: AbortSignal.timeout(5000) });
     if (!reply.ok) throw new Error(`HTTP ${reply.status}`);
     const answer = await reply.json();
     if (getSelection().isCollapsed || !shownAt || new Date() - shownAt > COPYING_MS) {

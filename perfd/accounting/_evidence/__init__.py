@@ -1,0 +1,1 @@
+"""Works out what the ranks' stacks, collectives and exceptions show."""

@@ -1,0 +1,67 @@
+"""Describes the exception that ends a process."""
+
+import re
+import traceback
+
+from perfd._evidence import Failure
+from perfd._interrupts import suppress
+from perfd.client._evidence.stacks import stack_from
+from perfd.client._options import clean_text
+
+_MOST_CHAINED = 16
+_PLAIN = (str, bytes, int, float, type(None), BaseException)
+_BACKEND = re.compile(r"gloo|[nrxh]ccl|c10d|TCPStore|monitoredBarrier|^Dist\w*Error", re.IGNORECASE)
+_PEER_IS_GONE = re.compile(
+    r"by peer|connection (was likely |is )?(closed|reset|refused)|broken pipe|socket.{0,20}closed"
+    r"|(read|write|recv) error|failed to (recv|send|pass)|timed out|timeout|aborted"
+    r"|remote process|RemoteError",
+    re.IGNORECASE,
+)
+_NO_MEMORY = re.compile(r"^\w*MemoryError|out of memory|can't allocate memory", re.IGNORECASE)
+
+
+def describe(error: BaseException | None, *, with_text: bool) -> Failure:
+    """Describe an exception. None stands for one that Python has not kept."""
+    if error is None:
+        return Failure()
+    root = _root_of(error)
+    from_a_peer = _is_from_a_peer(root)
+    if not with_text:
+        return Failure(from_a_peer=from_a_peer)
+    if _is_from_a_peer(error):  # a barrier in a `finally` may have hidden the real exception
+        error = root
+    return Failure(
+        exception=clean_text(type(error).__name__),
+        message=clean_text(next(iter(_text(error).strip().splitlines()), "")),
+        traceback=stack_from("", traceback.walk_tb(error.__traceback__)),
+        from_a_peer=from_a_peer,
+        out_of_memory=bool(_NO_MEMORY.search(_type_and_text(error))),
+    )
+
+
+def _root_of(error: BaseException) -> BaseException:
+    for _ in range(_MOST_CHAINED):
+        earlier = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+        if earlier is None:
+            break
+        error = earlier
+    return error
+
+
+def _is_from_a_peer(error: BaseException) -> bool:
+    """Return whether a collective or a rendezvous has lost a peer, or waited too long for one."""
+    text = _type_and_text(error)
+    is_a_backends = isinstance(error, RuntimeError) and _BACKEND.search(text)
+    return bool(is_a_backends and _PEER_IS_GONE.search(text))
+
+
+def _type_and_text(error: BaseException) -> str:
+    return f"{type(error).__name__}: {_text(error)[:4096]}"
+
+
+def _text(error: BaseException) -> str:
+    """Return the message. One with a tensor is left out, since printing it waits for the device."""
+    with suppress(Exception):
+        if all(isinstance(each, _PLAIN) for each in error.args):
+            return str(error)
+    return ""
