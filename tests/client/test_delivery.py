@@ -6,8 +6,7 @@ import sys
 
 import pytest
 
-from perfd.client._options import Options
-from perfd.client._sender import Backoff, Sender
+from perfd.client._notices import Backoff, Notices
 from tests.support.processes import (
     ROOT,
     environment,
@@ -200,8 +199,8 @@ def test_a_finding_is_logged_once_but_hides_no_later_death_or_advice(sim, caplog
         ("implausible_mfu", None, "MFU is 310%"),
     ]
     recorder = sim.rank().recorder
-    sender = Sender(Options(), recorder)
+    notices = Notices()
     for each in findings * 2:
         finding = dict(zip(("kind", "rank", "message"), each, strict=True))
-        sender._log_findings(recorder.snapshot(), {"findings": [finding]})
+        notices.log(recorder.snapshot(), {"findings": [finding]}, 0)
     assert caplog.messages == [f"perfd: {message}" for *_, message in findings[:4]]

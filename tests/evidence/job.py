@@ -19,7 +19,9 @@ step = 0
 
 
 def strikes(fault):
-    return fault == FAULT and os.environ["RANK"] == CULPRIT and step == (0 if fault == "start" else 5)
+    return (
+        fault == FAULT and os.environ["RANK"] == CULPRIT and step == (0 if fault == "start" else 5)
+    )
 
 
 def read_settings():

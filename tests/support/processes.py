@@ -27,12 +27,12 @@ def require(program):
         stop(f"{program} is not installed")
 
 
-def wait_for(condition, seconds=30):
+def wait_for(condition, seconds=30, every=0.02):
     """Poll until `condition()` is true, and return what it gave."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"not true after {seconds} s"
-        time.sleep(0.02)
+        time.sleep(every)
     return result
 
 

@@ -84,8 +84,8 @@ class Crash:
                 "log, and check that every rank gets the same number of batches."
             )
         else:
-            told = f"{who} died{order}{',' * bool(order and when)}{when}, with no exception."
-            told += f"{rest} {_KILLED}"
+            # It has made steps since its last snapshot, so its step is not known.
+            told = f"{who} died{order}, with no exception. {_KILLED}{rest}"
         told += words.others_elsewhere(self._processes)
         return Verdict(first.rank, told, told)
 
