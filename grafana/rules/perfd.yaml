@@ -436,7 +436,7 @@ groups:
       # It comes with the alert of the stall, and says where to look.
       - alert: PerfdRankHung
         expr: |
-          group by (run, rank) (run_rank_kind:perfd_finding:info{kind="hung_rank"})
+          group by (run, rank) (run_rank_kind:perfd_finding:info{kind="hung_rank", rank!=""})
           and on (run) ALERTS{alertname=~"PerfdRunStalled|PerfdRunDown", alertstate="firing"}
         labels:
           severity: warning

@@ -184,7 +184,9 @@ class Ledger:
             run.view, run.refreshed_at = view, now
             if view is not None:
                 run.recent_rates.add(view, self.unix_time(now))
-                run.kept_evidence = to_keep(run.kept_evidence, view.evidence)
+                # A crash is kept only when its attempt is over: it may yet turn out to be a cancel.
+                if view.evidence and view.evidence.kind == "hang":
+                    run.kept_evidence = to_keep(run.kept_evidence, view.evidence)
 
     def ask(self, client_id: str, now: float) -> EvidenceRequest | None:
         """Return what the reply to a process's latest snapshot is to ask for."""

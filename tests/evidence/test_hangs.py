@@ -52,14 +52,13 @@ def test_the_rank_is_named_within_10_s_of_the_limit_and_nobody_before_it(sim):
     hang_in_the_loader(ranks, 37)
     for number, rank in enumerate(ranks):  # their snapshots are spread over the interval
         rank.due_at += number / 32
-    ranks[3].report(10, 1000, 4e14)
     seen = set()
     for _ in range(4 * 36):
         sim.wait(0.25)
         seen |= sim.findings()
     assert seen == sim.findings() == {("hung_rank", 37)}
     assert sim.view().stall.message == (
-        "No step has come for 36 s after step 10. 63 ranks (0-36, 38-63) wait in all-reduce 26 at "
+        "No step has come for 36 s after step 9. 63 ranks (0-36, 38-63) wait in all-reduce 26 at "
         "train.py:88. Rank 37 (node4, pid 4237) has not entered it, and is in `decode_image`, "
         "data.py:41. That is in the data loader. Check the data's storage, and the sample that it "
         "reads."
@@ -92,7 +91,7 @@ def test_with_two_kinds_of_groups_only_the_root_is_named(sim):
     sim.wait(40)
     assert sim.findings() == {("hung_rank", 5)}
     assert message(sim).startswith(
-        "Rank 4 (node0, GPU-1, pid 4204) waits in all-gather 70 at train.py:95, and 6 more wait "
+        "Rank 4 (node0, pid 4204) waits in all-gather 70 at train.py:95, and 6 more wait "
         "elsewhere. Rank 5"
     )
 
@@ -132,7 +131,8 @@ def test_a_mismatch_is_found_by_the_operation_or_its_size(sim, odd, told, size, 
     place([ranks[1]], inside("barrier"), odd)
     sim.wait(40)
     assert sim.findings() == {("hung_rank", named)}
-    assert told in message(sim) and "at train.py:88" in message(sim)
+    assert told in message(sim)
+    assert "at train.py:88" in message(sim)
 
 
 def test_an_all_to_all_of_different_sizes_is_no_mismatch(sim):

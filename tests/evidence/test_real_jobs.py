@@ -92,7 +92,8 @@ def test_a_hang_names_the_rank_and_its_function(jobs, fault, ranks):
     culprit, peers = view["evidence"]["stacks"]
     assert (culprit["ranks"], peers["ranks"]) == ([1], [0, 2, 3][: ranks - 1])
     assert re.match(
-        rf"(Rank 0 \(.+\) waits|3 ranks \(0, 2-3\) wait) in all-reduce \d+ at {line('gradients')}\. "
+        r"(Rank 0 \(.+\) waits|3 ranks \(0, 2-3\) wait) in all-reduce \d+ "
+        rf"at {line('gradients')}\. "
         rf"Rank 1 \(.+, pid {culprit['pid']}\) has not entered it, and is in `{HANGS[fault]}`, "
         rf"{line(fault)}\. ",
         view["evidence"]["message"],
