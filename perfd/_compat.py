@@ -85,7 +85,10 @@ def _receive(receiver: Any, peer: Any, headers: Any, body: bytes) -> tuple[int, 
     except _get("perfd.server.intake:RequestError") as error:
         return error.status, receiver._refuse_snapshot(error)
     _recent_view(receiver._ledger, snapshot.run, receiver._clock())
-    return 200, receiver._receipt(snapshot.run, result)
+    view = receiver._ledger.latest(snapshot.run).view
+    return 200, receiver._receipt(
+        view, result, None, receiver.evidence_refusal(peer, headers, None)
+    )
 
 
 def _decays(stages: Any, snapshot: Any) -> Iterator[str]:

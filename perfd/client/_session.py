@@ -275,7 +275,8 @@ class Session:
             self.log.warn("failure", f"the exception cannot be described: {problem!r}")
             return
         sender.evidence.failure = failure
-        sender.send_now()
+        if not self.has_ended:  # otherwise it goes with the last status
+            sender.send_now()
 
     def wait_until_sent(self, deadline: float) -> bool:
         return self._sender is None or self._sender.wait(deadline - time.monotonic())

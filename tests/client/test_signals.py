@@ -220,7 +220,10 @@ def test_a_trainer_catches_all_of_1500_alarms(daemon):
 
 
 # These run on the sender's thread, where Python runs no signal handler.
-NOT_ON_THE_TRAINING_THREAD = {"_transport.py", "_send", "_run", "resident_bytes", "notice_changes"}
+NOT_ON_THE_TRAINING_THREAD = {
+    *("_transport.py", "collectives.py", "collector.py"),
+    *("_send", "_run", "resident_bytes", "notice_changes"),
+}
 LETS_IT_THROUGH = ("reraise_interrupt(", ".unexpected(", "self._drop(", "self._fail(")
 
 

@@ -34,11 +34,12 @@ def test_nobody_is_accused_and_a_later_kill_is_logged(serve, tmp_path):
         time.sleep(3.3)
         daemon.process.send_signal(signal.SIGCONT)
         wait_for(lambda: slowest_step() > step + 70)
-        assert "fell silent" not in log.read_text()
+        assert "Rank " not in log.read_text()
         ranks[2].kill()
-        wait_for(lambda: "fell silent" in log.read_text())
-        (line,) = [line for line in log.read_text().splitlines() if "fell silent" in line]
+        wait_for(lambda: "Rank " in log.read_text())
+        (line,) = [line for line in log.read_text().splitlines() if "Rank " in line]
         assert "Rank 2 " in line
+        assert "died first" in line
     finally:
         for process in ranks:
             process.kill()

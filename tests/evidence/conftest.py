@@ -33,7 +33,8 @@ class Rank(simulation.Rank):
         sim.deliver(encode(replace(snapshot, stacks=stacks, failure=self.failure)))
         if process := sim.ledger.process(snapshot.client_id):
             process.watch(self.link)
-        run_to_end(sim.ledger.refresh(snapshot.run, sim.now))
+        if sim.now - sim.ledger.latest(snapshot.run).refreshed_at >= 0.25:
+            run_to_end(sim.ledger.refresh(snapshot.run, sim.now))
         self.request = sim.ledger.ask(snapshot.client_id, sim.now)
         self.requests += filter(None, [self.request])
         self.due_at = sim.now + (0.25 if self.request else self.options.interval)

@@ -52,6 +52,10 @@ def test_a_run_ends_when_an_exception_leaves_the_trainer(sim, device, train, err
     sim.wait(120)
     view = sim.view()
     assert (view.state, view.overall.tokens_per_second) == (state, approx(2000))
+    if state == "failed":
+        assert "in `interrupt`, test_timing.py:" in view.evidence.message
+    else:
+        assert view.evidence is None
 
 
 @pytest.mark.parametrize(

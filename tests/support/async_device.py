@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 from perfd.client import _default, _lifecycle, _session
 from perfd.client._environment.device import Device
+from perfd.client._evidence.collector import Collector
 from perfd.client._transport import encode
 from tests.support.fake_torch import Cuda, forbid
 from tests.support.processes import H100
@@ -70,13 +71,14 @@ def train_on(device, monkeypatch):
         def __init__(self, options, recorder):
             self.recorder, self.interval = recorder, options.interval
             self.due_at, self.status = sim.now, "running"
+            self.evidence = Collector()
             sim.ranks.append(self)
 
         def send(self):
             profile = sys.getprofile()
             sys.setprofile(None)  # this is another thread's work
             self.due_at = sim.now + self.interval
-            sim.deliver(encode(self.recorder.snapshot(self.status)))
+            sim.deliver(encode(self.evidence.add_to(self.recorder.snapshot(self.status), None)))
             if self.status != "running":
                 sim.ranks.remove(self)
             sys.setprofile(profile)
