@@ -1,18 +1,16 @@
 """Hangs and crashes in real torchrun jobs on gloo. Rank 1 has the fault."""
 
-import contextlib
 import json
 import re
-import subprocess
 from types import SimpleNamespace
 
 import pytest
 
 from tests.evidence.places import HANGS, JOB, line
+from tests.evidence.watching import causes, is_explained, started
 from tests.support.processes import (
     PERFD,
     Served,
-    environment,
     free_port,
     run,
     torchrun,
@@ -24,28 +22,6 @@ ON_ONE_DAEMON = [
     *(("exception", 4), ("kill", 2), ("memory", 2)),
 ]
 ON_TWO_DAEMONS = ["loader", "exception"]
-KINDS = ("hung_rank", "failed_rank")
-
-
-@contextlib.contextmanager
-def started(command, log, env):
-    with log.open("w") as file:
-        process = subprocess.Popen(command, env=environment(env), stdout=file, stderr=file)
-    try:
-        yield process
-    finally:
-        process.terminate()
-        process.wait(60)
-
-
-def causes(view):
-    return [(each["kind"], each["rank"]) for each in view["findings"] if each["kind"] in KINDS]
-
-
-def is_explained(view):
-    if view["state"] == "failed":
-        return not view["local_devices"] or "died" in view["evidence"]["message"]
-    return view["stall"] and view["evidence"] and not view["stall"]["collecting"]
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,14 @@ from pytest import approx
 
 from tests.support.browser import browser, look
 from tests.support.processes import Simulator, wait_for
-from tests.support.snapshots import ODD_NAMES, post, post_cancelled_run, snapshot, with_phases
+from tests.support.snapshots import (
+    ODD_NAMES,
+    crashed,
+    post,
+    post_cancelled_run,
+    snapshot,
+    with_phases,
+)
 
 
 @pytest.fixture(scope="module")
@@ -116,6 +123,28 @@ def test_the_names_of_phases_stay_text(page, serve):
     page.open(daemon.address).when(".run h2", len(ODD_NAMES))
     assert {f"{name} 30.0%" for name in ODD_NAMES.values()} <= set(page.texts(".legend li"))
     assert page.js("return document.querySelectorAll('main script, main img').length") == 0
+
+
+def test_evidence_stays_text_and_a_group_stays_closed(page, serve):
+    daemon = serve()
+    for number, name in enumerate(ODD_NAMES):
+        post(daemon.address, crashed(f"job{number}", name))
+    frames = page.open(daemon.address).when(".stack li", len(ODD_NAMES))
+    assert frames == [f"{name}:7 in {name}" for name in ODD_NAMES.values()]
+    assert page.js("return document.querySelectorAll('main script, main img').length") == 0
+    page.js("document.querySelector('summary').click()")
+    post(daemon.address, snapshot("later", 10))
+    page.when(".run h2", len(ODD_NAMES) + 1)
+    assert len(page.texts("details[open]")) == len(ODD_NAMES) - 1
+
+
+def test_with_a_token_the_page_asks_for_it_before_it_shows_evidence(page, serve):
+    daemon = serve("--token", "hunter2")
+    daemon.post(crashed("job", "attend"), Authorization="Bearer hunter2")
+    page.open(daemon.address).when("#token")
+    assert "attend" not in page.texts("main")[0]
+    page.js("token.querySelector('input').value = 'hunter2'; token.requestSubmit()")
+    assert (page.when(".stack li"), page.texts("#token")) == (["attend:7 in attend"], [])
 
 
 def test_an_unknown_mfu_is_absent_with_its_reason(page, serve):

@@ -58,6 +58,13 @@ def with_phases(run, steps, name="generation", **fields):
     return snapshot(run, steps, phases=phases, **fields)
 
 
+def crashed(run, text):
+    """A rank has failed. Its file, its function and its exception's message are all `text`."""
+    traceback = {"frames": [{"file": text, "line": 7, "function": text}]}
+    failure = {"exception": "ValueError", "message": text, "traceback": traceback}
+    return snapshot(run, 10, status="failed", failure=failure)
+
+
 def post(address, body, path="/api/v1/snapshots"):
     headers = {"Content-Type": "application/json"}
     status, text, _ = request(address, path, json.dumps(body), headers)

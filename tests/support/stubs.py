@@ -12,6 +12,7 @@ def _http(status, body):
 
 REPLIES = {
     "error": _http(500, b"Internal Server Error"),
+    "no route": _http(404, b'{"detail": "Not Found"}'),
     "garbage": b"\x00\xff\x1b[2J not HTTP\r\n\r\n",
     "html": _http(200, b"<html>a login page</html>"),
     "other json": _http(200, b'{"figures": 5}'),
