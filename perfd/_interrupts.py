@@ -12,6 +12,8 @@ import signal
 from collections.abc import Iterator
 from types import FrameType
 
+_FAULTS = [getattr(signal, name, None) for name in ("SIGCHLD", "SIGALRM")]
+
 
 def reraise_interrupt(error: BaseException) -> None:
     """Raise the exception of a signal handler, if `error` is one or has replaced one."""
@@ -40,6 +42,18 @@ def find_interrupt(error: BaseException) -> BaseException | None:
     return None
 
 
+def is_a_request_to_stop(error: BaseException) -> bool:
+    """Return whether a signal handler has raised `error`, other than to report a fault.
+
+    torch raises in its handler of SIGCHLD when a loader's worker dies. SIGALRM is for timeouts.
+    """
+    if (interrupt := find_interrupt(error)) is None:
+        return False
+    handlers = filter(_is_handler, _frames_of(interrupt)[1:])
+    numbers = (each for frame in handlers for each in _arguments(frame) if type(each) is int)
+    return not any(number in _FAULTS for number in numbers)
+
+
 def _frames_of(error: BaseException) -> list[FrameType]:
     frames, entry = [], error.__traceback__
     while entry is not None:
@@ -54,12 +68,15 @@ def _is_handler(frame: FrameType) -> bool:
     A handler gets the interrupted frame as an argument. It may delete that argument, or it may
     uninstall itself, so either sign is enough.
     """
-    names, rest, _, values = inspect.getargvalues(frame)
-    extra = values.get(rest or "")
-    arguments = [*map(values.get, names), *(extra if type(extra) is tuple else ())]
-    if any(type(each) is FrameType and each is frame.f_back for each in arguments):
+    if any(type(each) is FrameType and each is frame.f_back for each in _arguments(frame)):
         return True
     return any(_code_of(signal.getsignal(n)) is frame.f_code for n in range(1, signal.NSIG))
+
+
+def _arguments(frame: FrameType) -> list[object]:
+    names, rest, _, values = inspect.getargvalues(frame)
+    extra = values.get(rest or "")
+    return [*map(values.get, names), *(extra if type(extra) is tuple else ())]
 
 
 def _code_of(handler: object) -> object:

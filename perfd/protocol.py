@@ -365,6 +365,12 @@ class Snapshot(Strict):
         "removes it if it ends well. /metrics leaves out a run that has had no other process.",
         False,
     )
+    joining_seconds: float | None = described(
+        "How long a provisional process has been inside init_process_group.",
+        None,
+        ge=0,
+        le=MAX_SECONDS,
+    )
     takes_over: str | None = described(
         "The run that the probe counted before the script began to report. The daemon removes "
         "that run's `automatic` counts of this launch, and ignores further ones.",

@@ -17,7 +17,8 @@ def headline(evidence: Json) -> str:
     if not evidence["earlier"]:
         return str(evidence["message"])
     when = "before the first step" if evidence["step"] is None else f"after step {evidence['step']}"
-    return f"An earlier {evidence['kind']}, {when}: {evidence['message']}"
+    kind = "stall" if evidence["kind"] == "hang" else "crash"
+    return f"An earlier {kind}, {when}: {evidence['message']}"
 
 
 def group_lines(group: Json, *, is_brief: bool = False) -> Iterator[str]:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Protocol
 
-from perfd._interrupts import find_interrupt
+from perfd._interrupts import is_a_request_to_stop
 from perfd.client._environment.launchers import in_worker_process
 from perfd.protocol import Status
 
@@ -73,7 +73,7 @@ def _find_worker_frame() -> FrameType | None:
 def status_after(error: BaseException) -> Status:
     """Return the status of a run that this exception has ended, in a process that may live on."""
     is_wanted = type(error).__name__ == "TrialPruned"  # Optuna's way to stop a trial early
-    is_error = isinstance(error, Exception) and not is_wanted and not find_interrupt(error)
+    is_error = isinstance(error, Exception) and not is_wanted and not is_a_request_to_stop(error)
     return "failed" if is_error else "exited"
 
 

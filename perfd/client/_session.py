@@ -2,6 +2,7 @@
 
 import copy
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -44,6 +45,8 @@ class Session:
     has_own_client = False  # whether the script has made a `Client`
     reporting: "Session | None" = None  # the first of those that report. It gets the phases
     provisional: "Session | None" = None  # it reports that the process is there, until another does
+    # Of the exception in whose `except` block the script trains. A reference would keep tensors.
+    _handled_id = id(None)
     _lock: threading.RLock
     _ordinal: int | None
 
@@ -84,6 +87,12 @@ class Session:
             Session.provisional = self
 
     @staticmethod
+    def note_joining(is_inside: bool) -> None:
+        """Say whether this process is inside `init_process_group`."""
+        if session := Session.provisional:
+            session.recorder.joining_since = time.monotonic() if is_inside else None
+
+    @staticmethod
     def withdraw_provisional() -> None:
         earlier, Session.provisional = Session.provisional, None
         if earlier is not None:
@@ -106,6 +115,7 @@ class Session:
             )
         elif self.is_recording:
             self.recorder.report(values)
+            self._handled_id = id(sys.exc_info()[1])
             if self._sender is None or not self._sender.has_started:  # the first try has failed
                 with self.log.guard("report()"), self._lock:
                     self._send_now()
@@ -267,7 +277,7 @@ class Session:
         if (sender := self._sender) is None or sender.evidence.failure or self._final_status:
             return
         try:
-            failure = describe(error, with_text=self.options.evidence)
+            failure = describe(error, with_text=self.options.evidence, handled_id=self._handled_id)
             if failure.out_of_memory:
                 self.recorder.watch.update(time.monotonic())
         except Exception as problem:  # not even PERFD_STRICT may replace the trainer's exception

@@ -9,6 +9,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+from torch._utils import ExceptionWrapper
 
 from perfd._evidence import Collectives, Failure, Frame, Stack
 from perfd.client._evidence import collector
@@ -295,6 +296,23 @@ def test_a_barrier_that_fails_in_a_finally_does_not_hide_the_first_exception():
     assert (failure.exception, failure.from_a_peer) == ("KeyError", False)
     failure = describe(raised(OSError("cleanup"), after=RuntimeError(LOST_PEER)), with_text=True)
     assert failure.from_a_peer
+
+
+@pytest.mark.parametrize("kind", [KeyError, json.JSONDecodeError])
+def test_a_loader_workers_exception_has_its_own_message_and_place(kind):
+    def decode_image():
+        raise kind("a bad file\nprivate", *(["", 0] if kind is not KeyError else []))
+
+    try:
+        decode_image()
+    except kind:
+        sent = ExceptionWrapper(where="in DataLoader worker process 0")
+    with pytest.raises((kind, RuntimeError)) as caught:
+        sent.reraise()
+    failure = describe(caught.value, with_text=True)
+    assert failure.message == {KeyError: r"'a bad file\nprivate'"}.get(kind, "a bad file")
+    functions = [frame.function for frame in failure.traceback.frames]
+    assert (functions[-1], "pytest_pyfunc_call" in functions) == ("decode_image", True)
 
 
 def test_an_object_in_an_exception_is_never_printed():

@@ -79,6 +79,23 @@ def test_without_such_a_sign_the_order_is_told_and_nobody_is_accused(sim, ranks)
     assert "Rank 3 (node0, pid 4203) ended first, 40 ms before" in sim.view().evidence.message
 
 
+def test_a_rank_that_dies_after_ten_minutes_without_a_step_may_only_have_waited(sim):
+    ranks = sim.job(2, tag="t")
+    sim.wait(605)
+    kill(sim, ranks)
+    sim.end_command("t", 1)
+    assert (sim.findings(), sim.view().evidence.ranks) == ({("failed_rank", None)}, ())
+    assert "NCCL's timeout ends a rank that waits" in message(sim)
+
+
+def test_a_node_whose_launcher_stops_all_its_ranks_accuses_none_of_them(sim):
+    sim.train(ranks := sim.job(4, heard=[2, 3], per_node=2, tag="t"), 9)
+    kill(sim, ranks)
+    sim.end_command("t", 1)
+    assert sim.findings() == {("failed_rank", None)}
+    assert message(sim).startswith("Rank 2 (node1, pid 4202) died first of the ranks here")
+
+
 def test_a_cancel_has_no_evidence(sim, ranks):
     kill(sim, ranks[:3])
     ranks[3].fail(PEER_ERROR)

@@ -151,6 +151,27 @@ def test_ranks_that_wait_for_each_other_in_two_groups_are_a_mismatch(sim):
     assert "in barrier 8 of group nccl:1 at train.py:70" in message(sim)
 
 
+def test_the_partner_of_a_rank_that_skips_their_groups_collective_is_not_accused(sim):
+    ranks, pair = job(sim, 4), "nccl:2"
+    place(ranks[:2], BACKWARD, group(41, "all_reduce"))
+    place([ranks[2]], inside("all_reduce"), group(9, "all_reduce", name=pair), group(40))
+    place([ranks[3]], BACKWARD, group(41, "all_reduce"), group(8, name=pair))
+    sim.wait(40)
+    assert sim.findings() == {("hung_rank", None)}
+    assert "nccl:2 at train.py:90. Rank 3 (node0, pid 4203) has not entered it." in message(sim)
+
+
+def test_a_rank_that_never_trains_and_is_in_no_awaited_group_is_not_accused(sim):
+    ranks = sim.job(3, peak_tflops=1000, scope="rank")
+    sim.train(ranks[:2], 9)
+    place([ranks[0]], BACKWARD, group(41, "all_reduce", name="gloo:1"))
+    place([ranks[1]], inside("recv", 70), group(40, name="gloo:1"))
+    place([ranks[2]], stack("/app/eval.py:3 wait_for_a_checkpoint"))
+    sim.wait(40)
+    assert ("hung_rank", 2) not in sim.findings()
+    assert "waits in recv() at train.py:70" in message(sim)
+
+
 @pytest.mark.parametrize(
     ("usual", "odd", "named"),
     [
@@ -190,7 +211,12 @@ def test_a_frozen_rank_is_named_beside_its_peers_stacks(sim):
     sim.wait(45)
     (finding,) = sim.view().findings
     assert (finding.rank, "holds Python's GIL" in finding.message) == (5, True)
-    assert message(sim).endswith("Rank 5 (node0, pid 4205) has sent no stack.")
+    assert message(sim) == (
+        f"{finding.message} 7 ranks (0-4, 6-7) wait in all-reduce 26 at train.py:88."
+    )
+    sim.ranks.clear()
+    sim.wait(400)
+    assert sim.ledger.expired_evidence(sim.now)["job"].ranks == (5,)
 
 
 def test_a_stall_without_evidence_says_why(sim):
@@ -287,3 +313,16 @@ def test_a_program_that_works_and_never_trains_is_no_stall_and_leaves_no_trace(s
     assert (sim.view().state, sim.view().provisional, told) == ("starting", True, [])
     rank.end("exited")
     assert sim.ledger.views(sim.now) == []
+
+
+def test_a_wait_in_init_process_group_is_a_stall_before_nccl_gives_up(sim):
+    waiting, late = provisional(sim, 0, 2), provisional(sim, 1, 2)
+    place([waiting], inside("init_process_group"))
+    place([late], stack("/app/train.py:7 read_settings"))
+    sim.wait(200)
+    waiting.recorder.joining_since = sim.now
+    sim.wait(115)
+    assert (sim.view().state, waiting.requests) == ("starting", [])
+    sim.wait(15)
+    assert sim.findings() == {("hung_rank", 1)}
+    assert "is in `read_settings`" in sim.view().stall.message

@@ -144,6 +144,38 @@ def test_the_exception_arrives_also_if_a_thread_keeps_the_process_alive(daemon, 
     assert evidence["failures"][0]["exception"] == "KeyError: 'label'"
 
 
+@pytest.mark.parametrize(("name", "is_named"), [("SIGCHLD", 1), ("SIGALRM", 1), ("SIGTERM", 0)])
+def test_a_handlers_exception_is_a_fault_unless_it_is_a_request_to_stop(daemon, name, is_named):
+    """torch raises in its handler of SIGCHLD when a loader's worker is killed."""
+    code = f"""
+        import signal, perfd
+
+        def handler(number, frame):
+            raise RuntimeError("from the handler")
+
+        signal.signal(signal.{name}, handler)
+        perfd.client.report(1, 1000)
+        signal.raise_signal(signal.{name})
+    """
+    run_python(code, {**daemon.env, "PERFD_RUN": name}, 1)
+    assert ("from the handler" in json.dumps(daemon.runs()[name])) == is_named
+
+
+def test_an_exception_in_whose_except_block_the_script_trains_is_not_the_cause(daemon):
+    code = """
+        import perfd
+        try:
+            open("no checkpoint")
+        except FileNotFoundError:
+            for step in (1, 2):
+                perfd.client.report(step, 1000)
+            raise RuntimeError("gloo: Connection closed by peer")
+    """
+    run_python(code, {**daemon.env, "PERFD_RUN": "resumed"}, 1)
+    evidence = daemon.runs()["resumed"]["evidence"]
+    assert (evidence["ranks"], "FileNotFoundError" in json.dumps(evidence)) == ([], False)
+
+
 def test_a_worker_of_multiprocessing_is_named(daemon):
     ending = "multiprocessing.get_context('fork').Process(target=train).start()"
     run_python(f"{FAILING}\n    {ending}", {**daemon.env, "PERFD_RUN": "worker"})

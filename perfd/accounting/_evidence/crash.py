@@ -17,6 +17,8 @@ from perfd.accounting._state.process import Process
 _CLEAN_UP_SECONDS = 2.0
 # A dying process closes its sockets one by one. A launcher needs longer than this to kill a peer.
 _CLOSING_SECONDS = 0.05
+# NCCL's default timeout is 600 s. Its watchdog then aborts a rank that has only waited.
+_TIMED_OUT_SECONDS = 570.0
 _KILLED = (
     "A signal killed it, or it crashed in native code. The launcher's log names the signal. After "
     "SIGKILL, look in the node's dmesg for the out-of-memory killer."
@@ -58,12 +60,24 @@ class Crash:
 
     def _is_no_cancel(self, lost: Process) -> bool:
         """Return whether the command failed, or the other ranks lived on without this one."""
+        has_failed = any(process.outcome == "failed" for process in self._processes)
+        return not lost.is_live(self._now) and (has_failed or self._is_outlived(lost))
+
+    def _is_outlived(self, lost: Process) -> bool:
         lived_on_at = ended_at(lost) + 2 * lost.snapshot.interval_seconds
-        return not lost.is_live(self._now) and any(
-            process.outcome == "failed"
-            or (process.last_seen > lived_on_at and not process.has_ended)
-            for process in self._processes
-        )
+        return any(p.last_seen > lived_on_at and not p.has_ended for p in self._processes)
+
+    def _doubt(self, lost: Process) -> str | None:
+        """Return why a rank that died first may only have been stopped because of another."""
+        world_size = lost.snapshot.world_size
+        if world_size > 1 and lost.idle_seconds >= _TIMED_OUT_SECONDS:
+            return (
+                f"It had made no step for {lost.idle_seconds:.0f} s. NCCL's timeout ends a rank "
+                "that waits, so the cause may be a hang on another rank."
+            )
+        if len(self._processes) < world_size and not (self._peers or self._is_outlived(lost)):
+            return "A launcher also stops its ranks when another node fails."
+        return None
 
     @cached_property
     def verdict(self) -> Verdict | None:
@@ -78,16 +92,17 @@ class Crash:
             head = f"{who} failed{order}{',' * bool(order and when)}{when}"
             told = f"{head}{_with_exception(first)}.{_memory(first)}{rest}"
             return Verdict(first.rank, told, f"{head}.{rest}")
+        doubt = None if first.has_ended else self._doubt(first)
         if first.has_ended:
             told = (
-                f"{who} {first.snapshot.status}{order}{when}, with no exception.{rest} Read its "
-                "log, and check that every rank gets the same number of batches."
+                f"{who} {first.snapshot.status}{order}{when}, with no exception. Read its log, and "
+                f"check that every rank gets the same number of batches.{rest}"
             )
         else:
             # It has made steps since its last snapshot, so its step is not known.
-            told = f"{who} died{order}, with no exception. {_KILLED}{rest}"
+            told = f"{who} died{order}, with no exception. {doubt or _KILLED}{rest}"
         told += words.others_elsewhere(self._processes)
-        return Verdict(first.rank, told, told)
+        return Verdict(None if doubt else first.rank, told, told)
 
     def _consequences(self, first: Process) -> str:
         own = [process for process in self._own if process is not first]

@@ -12,6 +12,8 @@ from perfd.accounting._state.process import Process
 
 _MOST_PLACES = 3  # in one message
 _SAME_ORDER = "Make every rank call the same collectives in the same order."
+_MISMATCH = "Mismatch: the ranks are in different collectives."
+_PLAIN_MISMATCH = f"{_MISMATCH} {_SAME_ORDER}"
 _THREADS = ("threading.py", "queue.py", "concurrent/futures/_base.py")
 
 
@@ -40,12 +42,17 @@ class Hang:
             named = [each.rank for each in self.verdicts[1:] if each.rank is not None]
             more = f" Also see rank{'s' * (len(named) > 1)} {words.rank_ranges(named)}."
             return self.verdicts[0].message + more * bool(named)
-        return _places(by_stack(self.stuck)) + self._advice_for_all()
+        return self.places + self._advice_for_all()
+
+    @cached_property
+    def places(self) -> str:
+        return _places(by_stack(self.stuck))
 
     def _advice_for_all(self) -> str:
         stuck = set(self.stuck)
         if others := [process for process in self._processes if process not in stuck]:
-            return f" {words.subject(others, 'has', 'have')} sent no stack."
+            what = "ended" if all(each.has_ended for each in others) else "sent no stack"
+            return f" {words.subject(others, 'has', 'have')} {what}."
         if not self.waiting:
             is_alike = len(by_stack(self.stuck)) == 1 or _is_at_work(self.stuck[0])
             return f" {advice(self.stuck[0])}" * is_alike
@@ -79,6 +86,8 @@ class Hang:
         missing = [(p, g) for p in free if (g := self._group_that_misses(p, groups))]
         # A rank that has entered all that its peers wait in is only on its way again.
         unknown = [p for p in free if not awaited & {s.group for s in p.evidence.collectives or ()}]
+        if any(process.has_reported for process in self.waiting):
+            unknown = [p for p in unknown if p.has_reported]  # others may only evaluate, or serve
         pairs = missing or [(process, groups[0]) for process in unknown]
         return [self._absent(p, group, bool(missing)) for p, group in pairs[:MOST_OF_A_KIND]]
 
@@ -118,12 +127,17 @@ class Hang:
         is_missed = (s.number is not None and least[s.group] < s.number for _, s in fronts)
         if len(fronts) < len(self.waiting) or not all(is_missed):
             return []
-        return _mismatch(
-            [
-                ([p for p, _ in side], f"{_call(side[0][1], False)} of group {side[0][1].group}")
-                for side in grouped(fronts, lambda front: (front[1].group, front[1].number))
-            ]
-        )
+        # Here the larger side is only the larger group, so it may well hold the rank at fault.
+        told = [
+            self._side_of_a_deadlock([process for process, _ in side], side[0][1])
+            for side in grouped(fronts, lambda f: (f[1].group, f[1].number))[:_MOST_PLACES]
+        ]
+        return [Verdict(None, " ".join((_MISMATCH, *told, _SAME_ORDER)), _PLAIN_MISMATCH)]
+
+    def _side_of_a_deadlock(self, side: list[Process], call: Collectives) -> str:
+        absent = [process for process in self.waiting if _misses(process, call)]
+        waits = _side(side, f"{words.collective_name(call)} of group {call.group}")
+        return f"{waits} {words.subject(absent, 'has', 'have')} not entered it."
 
     def _odd_ones(self) -> list[Verdict]:
         """Name a minority with another stack, in a framework whose collectives perfd cannot see."""
@@ -172,20 +186,19 @@ def _is_a_collective(name: str) -> bool:
     return name.startswith(("all_", "barrier", "broadcast", "reduce", "gather", "scatter"))
 
 
+def _side(side: list[Process], collective: str) -> str:
+    line = words.at_line(by_stack(side)[0][0].evidence.stacks)
+    return f"{words.subject(side, 'waits', 'wait')} in {collective}{line}."
+
+
 def _mismatch(sides: list[tuple[list[Process], str]]) -> list[Verdict]:
     """Show each side, the largest first. Name the other ranks if that one is a majority."""
-    told = [
-        f"{words.subject(side, 'waits', 'wait')} in {name}"
-        f"{words.at_line(by_stack(side)[0][0].evidence.stacks)}."
-        for side, name in sides[:_MOST_PLACES]
-    ]
-    plain = "Mismatch: the ranks are in different collectives."
-    message = " ".join((plain, *told, _SAME_ORDER))
+    message = " ".join((_MISMATCH, *(_side(*each) for each in sides[:_MOST_PLACES]), _SAME_ORDER))
     others = [process for side, _ in sides[1:] for process in side]
     if len(sides[0][0]) <= len(others):
-        return [Verdict(None, message, f"{plain} {_SAME_ORDER}")]
+        return [Verdict(None, message, _PLAIN_MISMATCH)]
     return [
-        Verdict(each.rank, message, f"{plain} {words.address(each)} differs from most.")
+        Verdict(each.rank, message, f"{_MISMATCH} {words.address(each)} differs from most.")
         for each in others[:MOST_OF_A_KIND]
     ]
 

@@ -65,21 +65,25 @@ class Trouble:
             for process in self._processes
         ) and any(process.is_halted for process in self._processes)
 
-    def evidence(self, unix_offset: float) -> Evidence | None:
+    def evidence(self, unix_offset: float, hung: Sequence[words.Verdict] = ()) -> Evidence | None:
+        """`hung` are the run's `hung_rank` findings. They may name a rank that sends no stack."""
         hang, crash = self.hang, self.crash
         if not (hang.stuck or crash.message):
             return None
         # Peers that time out in a hang, or lose the hung rank to a kill, add nothing to its cause.
         is_a_crash = crash.first is not None or not hang.stuck
-        named = [crash.first.rank] if crash.first else [each.rank for each in hang.verdicts]
-        ranks = tuple(rank for rank in named if rank is not None)
+        verdicts = [crash.verdict] if crash.first and crash.verdict else hang.verdicts
+        message = crash.message if is_a_crash else hang.message
+        if not is_a_crash and hung and hung[0] not in verdicts:
+            verdicts, message = list(hung), f"{hung[0].message} {hang.places}"
+        ranks = tuple(each.rank for each in verdicts if each.rank is not None)
         stacks, omitted_stacks = stack_groups(hang.stuck, ranks)
         failures, omitted_failures = crash.groups()
         looked = (at for p in hang.stuck if (at := p.evidence.first_look_at) is not None)
         steps = (process.snapshot.step for process in self._processes)
         return Evidence(
             kind="crash" if is_a_crash else "hang",
-            message=(crash.message or "") if is_a_crash else hang.message,
+            message=message or "",
             ranks=ranks,
             step=max((step for step in steps if step is not None), default=None),
             time=(crash.began_at if is_a_crash else min(looked)) + unix_offset,
@@ -139,7 +143,11 @@ def to_keep(kept: Evidence | None, new: Evidence | None) -> Evidence | None:
     if new is None or new.earlier:
         return kept
     is_the_same = kept and kept.kind == new.kind == "hang" and new.time - kept.time < _SAME_SECONDS
-    if kept and is_the_same and _ranks_in(new) < _ranks_in(kept):
+    if (
+        kept
+        and is_the_same
+        and (_ranks_in(new) < _ranks_in(kept) or (kept.ranks and not new.ranks))
+    ):
         return kept
     return replace(new, earlier=True)
 

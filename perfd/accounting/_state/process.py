@@ -24,6 +24,7 @@ from perfd.protocol import (
 # A state that comes from the end of a `perfd run` command, and not from the process itself.
 Outcome = Literal["cancelled", "failed", "silent"]
 _IDLE_SECONDS = 50.0  # below the usual limits for an idle connection, which are 60 s and 75 s
+_JOINING_SECONDS = 120.0  # under NCCL, torch gives up after 600 s, long before --start-limit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -267,6 +268,8 @@ class Process:
 
     @property
     def stall_limit_seconds(self) -> float:
+        if (joining := self.snapshot.joining_seconds) is not None:
+            return min(self._limits.start_limit, self.idle_seconds - joining + _JOINING_SECONDS)
         if not self.has_rate:
             return self._limits.start_limit
         gap, span = self.snapshot.usual_gap_seconds, self.window.span

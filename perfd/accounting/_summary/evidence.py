@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from perfd.accounting._evidence.words import Verdict
 from perfd.accounting._kinds import FAILED_RANK, HUNG_RANK
 from perfd.accounting._state.run import Run
 from perfd.accounting.findings import DetectorErrors, RunFacts
@@ -25,8 +26,13 @@ def evidence_fields(
         trouble = facts.trouble
         cause = next((each for each in findings if each.kind in CAUSE_KINDS), None)
         texts = (cause.message, cause.plain_message or cause.message) if cause else None
+        hung = [
+            Verdict(each.rank, each.message, each.plain_message or each.message)
+            for each in findings
+            if each.kind == HUNG_RANK.name
+        ]
         return {
-            "evidence": trouble.evidence(unix_offset) or run.kept_evidence,
+            "evidence": trouble.evidence(unix_offset, hung) or run.kept_evidence,
             "stall": trouble.stall(facts.roster, texts),
             "stacks": trouble.live_stacks(),
         }

@@ -48,8 +48,8 @@ def _silent(processes: Sequence[RankProcess], now: float) -> list[Finding]:
     return [
         _finding(
             process,
-            f"fell silent {now - process.last_seen:.0f} s ago{_at_step(process)}, while its peers "
-            f"still reported. {_FROZEN if process.may_be_frozen else _GONE}",
+            f"fell silent {now - process.last_seen:.0f} s ago, while its peers still reported."
+            f"{_last_step(process)} {_FROZEN if process.may_be_frozen else _GONE}",
         )
         for process in first
     ]
@@ -131,6 +131,11 @@ def _advice(process: RankProcess) -> str:
     look = "`perfd stacks`" if process.snapshot.gives_stacks else "`py-spy dump`"
     xids = ", and look for Xid errors on its node" * has_a_gpu(process)
     return f"Read its stack with {look}{xids}."
+
+
+def _last_step(process: RankProcess) -> str:
+    step = process.snapshot.step
+    return "" if step is None else f" Its last snapshot had step {step}."
 
 
 def _at_step(process: RankProcess) -> str:

@@ -25,6 +25,8 @@ _WRAPPERS = _PERFD + "integrations"
 # Each call of a module adds these, and which ones depends on its hooks.
 _MODULE_CALLS = ("torch/nn/modules/module.py", ("_wrapped_call_impl", "_call_impl", "inner"))
 
+Place = tuple[str, int | None, str]  # a file, a line and a function
+
 
 def current_frames() -> dict[int, FrameType]:
     """Call `sys._current_frames()` with the garbage collector off.
@@ -66,17 +68,24 @@ def training_stacks(training_thread: int | None) -> tuple[Stack, ...]:
 
 
 def _stack(name: str, innermost: FrameType) -> Stack:
-    walked = list(islice(traceback.walk_stack(innermost), _MOST_WALKED_FRAMES))
-    return stack_from(clean_text(name), reversed(walked))
+    return stack_from(clean_text(name), places_up_to(innermost))
 
 
-def stack_from(thread: str, entries: Iterable[tuple[FrameType, int | None]]) -> Stack:
+def places_up_to(innermost: FrameType | None) -> list[Place]:
+    walked = traceback.walk_stack(innermost) if innermost else ()
+    return places_in(islice(walked, _MOST_WALKED_FRAMES))[::-1]
+
+
+def places_in(entries: Iterable[tuple[FrameType, int | None]]) -> list[Place]:
+    return [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in entries]
+
+
+def stack_from(thread: str, places: list[Place]) -> Stack:
     """Describe frames, the outermost first. Leave out perfd's wrappers and torch's module calls."""
-    raw = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in entries]
     frames = [
-        _frame(*entry)
-        for number, entry in enumerate(raw, 1)
-        if not entry[0].startswith(_PERFD if number < len(raw) else _WRAPPERS)
+        _frame(*place)
+        for number, place in enumerate(places, 1)
+        if not place[0].startswith(_PERFD if number < len(places) else _WRAPPERS)
     ]
     file, functions = _MODULE_CALLS
     return stack_of(thread, [f for f in frames if f.file != file or f.function not in functions])

@@ -59,6 +59,7 @@ class Recorder:
         self.flops_source: FlopsSource = "reported"
         self.why_uncounted: str | None = None
         self.is_automatic = self.is_provisional = False
+        self.joining_since: float | None = None
         self.thread = threading.get_ident()  # likely the one that will report
         self.takes_over: str | None = None
 
@@ -164,6 +165,7 @@ class Recorder:
         self, status: Status = "running", *, pid: int | None = None, gives_stacks: bool = False
     ) -> Snapshot:
         self.watch.notice_changes()
+        joining_since = self.joining_since
         # Read in the reverse order of writing. Then a snapshot that has work also has the device
         # and the final identity, and no time in it lies after `now`.
         resumed, folded = self.resume.resumed, self._events.fold()
@@ -210,6 +212,7 @@ class Recorder:
             why_uncounted=self.why_uncounted,
             automatic=self.is_automatic,
             provisional=self.is_provisional,
+            joining_seconds=since(joining_since),
             takes_over=self.takes_over,
             unreadable_variables=options.unreadable,
             total_steps=options.total_steps,

@@ -66,7 +66,11 @@ def _wrap_everywhere(module: Any, name: str, around: hooks.Around) -> None:
 
 def _joining(init_process_group: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     _announce_a_member(init_process_group, args, kwargs)
-    return init_process_group(*args, **kwargs)
+    Session.note_joining(True)
+    try:
+        return init_process_group(*args, **kwargs)
+    finally:
+        Session.note_joining(False)
 
 
 @guarded

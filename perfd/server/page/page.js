@@ -161,11 +161,12 @@ function evidenceOf(name, evidence, told) {
   if (!evidence) return null;
   const when = new Date(1000 * evidence.time).toLocaleString();
   const isTold = told.some((each) => each.includes(evidence.message) || evidence.message.includes(each));
+  const what = { hang: ["the hang", "an earlier stall"], crash: ["the crash", "an earlier crash"] }[evidence.kind];
   const groups = [...evidence.failures, ...evidence.stacks];
   return element(
     "div",
     "evidence",
-    element("h3", "", `Evidence of ${evidence.earlier ? "an earlier" : "the"} ${evidence.kind}, ${when}`),
+    element("h3", "", `Evidence of ${what[Number(evidence.earlier)]}, ${when}`),
     !isTold && element("p", "finding", evidence.message),
     groups.map((each, n) => group(name, each, n === 0 && !evidence.earlier)),
     evidence.omitted_ranks > 0 && element("p", "why", `${whole(evidence.omitted_ranks)} more ranks have other stacks.`),
