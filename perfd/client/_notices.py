@@ -27,6 +27,7 @@ class StallLog:
     def __init__(self) -> None:
         self._backoff: Backoff | None = None  # set while a stall that was logged goes on
         self._seconds: float | None = None
+        self._causes: set[str] = set()  # that its lines have named
 
     def line(
         self, figures: dict[str, Any], now: float, idle_seconds: float | None = None
@@ -41,9 +42,13 @@ class StallLog:
             if stall.get("collecting"):
                 return None
             self._backoff = self._backoff or Backoff()
-            is_due = self._backoff.allows(now)
+            told = (f for f in figures.get("findings", ()) if f["message"] in stall["message"])
+            causes = {_topic(finding) for finding in told if _is_a_cause(finding)}
+            is_due = self._backoff.allows(now) or not causes <= self._causes
+            self._causes |= causes
             return f"{name} is stalled. {stall['message']}".strip() if is_due else None
         was_logged, self._backoff = self._backoff is not None, None
+        self._causes.clear()
         if not was_logged or state != "running":
             return None
         length = "" if self._seconds is None else f", after a stall of {self._seconds:.0f} s"
@@ -72,10 +77,14 @@ class Notices:
                 self._log.warn(_topic(finding), str(finding["message"]))
 
 
+def _is_a_cause(finding: dict[str, Any]) -> bool:
+    return finding["kind"] in ("hung_rank", "failed_rank")
+
+
 def _topic(finding: dict[str, Any]) -> str:
     """Return what a finding is logged once for. That is mostly its kind."""
     kind = finding["kind"]
-    if kind in ("hung_rank", "failed_rank"):  # one rank's trouble must not hide a later one's
+    if _is_a_cause(finding):  # one rank's trouble must not hide a later one's
         return f"{kind} {finding.get('rank')}"
     if kind == "implausible_mfu":  # the note on the first steps must not hide the later advice
         return f"{kind} {finding['message'].partition(' ')[0]}"

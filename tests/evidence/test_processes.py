@@ -81,6 +81,18 @@ def test_a_stall_is_logged_ever_more_rarely_and_also_with_an_older_daemon():
     assert lines[60] == "job is stalled. No step has come for 90 s."
 
 
+def test_a_cause_that_is_found_after_the_first_line_is_logged_at_once():
+    def figures(*messages):
+        findings = [{"kind": "hung_rank", "rank": 1, "message": each} for each in messages]
+        stall = {"seconds": 31, "message": " ".join(("No step.", *messages))}
+        return {"run": "job", "state": "stalled", "stall": stall, "findings": findings}
+
+    log = StallLog()
+    assert log.line(figures(), 0) == "job is stalled. No step."
+    assert log.line(figures("Silent for 30 s."), 2) == "job is stalled. No step. Silent for 30 s."
+    assert log.line(figures("Silent for 32 s."), 4) is None
+
+
 def test_perfd_stacks_shows_a_healthy_run_and_names_the_ranks_that_cannot_answer(serve, start):
     daemon = serve()
     for rank in range(2):
