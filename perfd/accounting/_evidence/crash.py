@@ -92,16 +92,16 @@ class Crash:
             head = f"{who} failed{order}{',' * bool(order and when)}{when}"
             told = f"{head}{_with_exception(first)}.{_memory(first)}{rest}"
             return Verdict(first.rank, told, f"{head}.{rest}")
-        doubt = None if first.has_ended else self._doubt(first)
+        elsewhere = words.others_elsewhere(self._processes)
         if first.has_ended:
             told = (
                 f"{who} {first.snapshot.status}{order}{when}, with no exception. Read its log, and "
-                f"check that every rank gets the same number of batches.{rest}"
+                f"check that every rank gets the same number of batches.{rest}{elsewhere}"
             )
-        else:
-            # It has made steps since its last snapshot, so its step is not known.
-            told = f"{who} died{order}, with no exception. {doubt or _KILLED}{rest}"
-        told += words.others_elsewhere(self._processes)
+            return Verdict(first.rank, told, told)
+        doubt = self._doubt(first)
+        # It has made steps since its last snapshot, so its step is not known.
+        told = f"{who} died{order}, with no exception. {doubt or _KILLED}{rest}{elsewhere}"
         return Verdict(None if doubt else first.rank, told, told)
 
     def _consequences(self, first: Process) -> str:

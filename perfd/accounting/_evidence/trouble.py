@@ -72,10 +72,12 @@ class Trouble:
             return None
         # Peers that time out in a hang, or lose the hung rank to a kill, add nothing to its cause.
         is_a_crash = crash.first is not None or not hang.stuck
-        verdicts = [crash.verdict] if crash.first and crash.verdict else hang.verdicts
-        message = crash.message if is_a_crash else hang.message
-        if not is_a_crash and hung and hung[0] not in verdicts:
+        if is_a_crash:
+            verdicts, message = [crash.verdict] if crash.verdict else [], crash.message or ""
+        elif hung and hung[0] not in hang.verdicts:
             verdicts, message = list(hung), f"{hung[0].message} {hang.places}"
+        else:
+            verdicts, message = hang.verdicts, hang.message
         ranks = tuple(each.rank for each in verdicts if each.rank is not None)
         stacks, omitted_stacks = stack_groups(hang.stuck, ranks)
         failures, omitted_failures = crash.groups()
@@ -83,7 +85,7 @@ class Trouble:
         steps = (process.snapshot.step for process in self._processes)
         return Evidence(
             kind="crash" if is_a_crash else "hang",
-            message=message or "",
+            message=message,
             ranks=ranks,
             step=max((step for step in steps if step is not None), default=None),
             time=(crash.began_at if is_a_crash else min(looked)) + unix_offset,
@@ -93,8 +95,8 @@ class Trouble:
             memory_bytes=crash.memory_bytes,
         )
 
-    def stall(self, roster: Roster, cause: tuple[str, str] | None) -> Stall | None:
-        """`cause` is the message of a finding that explains it, with and without evidence."""
+    def stall(self, roster: Roster, cause: words.Verdict | None) -> Stall | None:
+        """`cause` is a finding that explains it."""
         states = {state for _, state in roster.ranks}
         reporting = set(roster.reporting_ranks)
         stalled = [p for p, state in roster.ranks if state == "stalled" and p in reporting]
@@ -110,7 +112,7 @@ class Trouble:
             told = f" {self.hang.message}" if self.hang.stuck else _NO_STACKS * (not can_answer)
             told, plain = head + told, head
         else:
-            told, plain = (f"{head} {text}" for text in cause)
+            told, plain = f"{head} {cause.message}", f"{head} {cause.plain_message}"
         return Stall(
             seconds=seconds, message=told, plain_message=plain, collecting=self.is_collecting
         )
@@ -142,14 +144,13 @@ def to_keep(kept: Evidence | None, new: Evidence | None) -> Evidence | None:
     """
     if new is None or new.earlier:
         return kept
-    is_the_same = kept and kept.kind == new.kind == "hang" and new.time - kept.time < _SAME_SECONDS
-    if (
-        kept
-        and is_the_same
-        and (_ranks_in(new) < _ranks_in(kept) or (kept.ranks and not new.ranks))
-    ):
-        return kept
-    return replace(new, earlier=True)
+    return kept if kept and _is_a_part_of(new, kept) else replace(new, earlier=True)
+
+
+def _is_a_part_of(new: Evidence, kept: Evidence) -> bool:
+    """Return whether it is of the same hang, and has fewer ranks or no longer names the cause."""
+    is_the_same = kept.kind == new.kind == "hang" and new.time - kept.time < _SAME_SECONDS
+    return is_the_same and (_ranks_in(new) < _ranks_in(kept) or bool(kept.ranks and not new.ranks))
 
 
 def _ranks_in(evidence: Evidence) -> int:

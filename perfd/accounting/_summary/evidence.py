@@ -24,21 +24,20 @@ def evidence_fields(
     """Return a view's `evidence`, `stall` and `stacks`. An error here costs only those."""
     try:
         trouble = facts.trouble
-        cause = next((each for each in findings if each.kind in CAUSE_KINDS), None)
-        texts = (cause.message, cause.plain_message or cause.message) if cause else None
-        hung = [
-            Verdict(each.rank, each.message, each.plain_message or each.message)
-            for each in findings
-            if each.kind == HUNG_RANK.name
-        ]
+        cause = next((_verdict(each) for each in findings if each.kind in CAUSE_KINDS), None)
+        hung = [_verdict(each) for each in findings if each.kind == HUNG_RANK.name]
         return {
             "evidence": trouble.evidence(unix_offset, hung) or run.kept_evidence,
-            "stall": trouble.stall(facts.roster, texts),
+            "stall": trouble.stall(facts.roster, cause),
             "stacks": trouble.live_stacks(),
         }
     except Exception as error:
         errors.record(HUNG_RANK, error)
         return {}
+
+
+def _verdict(finding: Finding) -> Verdict:
+    return Verdict(finding.rank, finding.message, finding.plain_message or finding.message)
 
 
 def without_evidence(view: RunView, why: str) -> RunView:
