@@ -20,6 +20,7 @@ DEFAULT_PORT = 9473
 SNAPSHOTS_PATH = "/api/v1/snapshots"
 ENDINGS_PATH = "/api/v1/endings"
 RUNS_PATH = "/api/v1/runs"
+RECORDS_PATH = "/api/v1/records"
 STACKS_PATH = "/api/v1/stacks"
 HEALTH_PATH = "/healthz"
 

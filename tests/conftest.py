@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -26,11 +27,14 @@ INHERITED = (
 )
 
 
-def pytest_configure():
+def pytest_configure(config):
     """Tests may themselves run under a launcher, or beside a real daemon."""
     for name in [name for name in os.environ if name.startswith(INHERITED)]:
         del os.environ[name]
     os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side, and their models are tiny
+    state = tempfile.TemporaryDirectory()  # keeps the records of `perfd run` out of the user's own
+    config.add_cleanup(state.cleanup)
+    os.environ["XDG_STATE_HOME"] = state.name
 
 
 @pytest.fixture

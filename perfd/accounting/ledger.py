@@ -5,6 +5,7 @@ import logging
 import math
 import weakref
 from collections import OrderedDict
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from perfd._compat import forward
@@ -20,7 +21,7 @@ from perfd.accounting._state.attempts import RankProcess
 from perfd.accounting._state.counters import CounterDeltas
 from perfd.accounting._state.energy import Energy
 from perfd.accounting._state.process import DevicePeakLike, Limits, Process
-from perfd.accounting._state.run import Run
+from perfd.accounting._state.run import Run, Since
 from perfd.accounting._state.totals import Share, share_of
 from perfd.accounting._state.validation import check_against, check_alone
 from perfd.accounting._summary.merge import ProcessExport, sources_of
@@ -167,15 +168,29 @@ class Ledger:
         *,
         with_ranks: bool = True,
         ended_within: float | None = None,
+        only: str | None = None,
     ) -> Incremental[list[RunView]]:
         """Do the work of `views` in slices. `ended_within` seconds leaves out older ends."""
         views = []
-        for _, run in sorted(self._runs.items()):
+        for name, run in sorted(self._runs.items()):
+            if only not in (None, name):
+                continue
             if ended_within is not None and run.ended_before(now - ended_within):
                 continue
             if tag is None or tag in run.first_attempt_by_tag:
                 views.append((yield from self._build_view(run, now, tag, with_ranks)))
         return [view for view in views if view is not None]
+
+    @property
+    def runs(self) -> Mapping[str, Run]:
+        """The runs by name, to be read only. Some may have expired since the latest write."""
+        return self._runs
+
+    def build_launch_view(
+        self, run: Run, now: float, *, with_ranks: bool
+    ) -> Incremental[RunView | None]:
+        """Build a run's view without the earlier launches under its name."""
+        return self._build_view(run, now, run.launch_began_in, with_ranks)
 
     def refresh(self, name: str, now: float) -> Incremental[None]:
         """Rebuild the view that `latest` returns for a run, and add a point to its history."""
@@ -217,7 +232,7 @@ class Ledger:
         return Latest(run.view, run.refreshed_at, len(run.processes)) if run else Latest()
 
     def _build_view(
-        self, run: Run, now: float, tag: str | None, with_ranks: bool
+        self, run: Run, now: float, tag: Since, with_ranks: bool
     ) -> Incremental[RunView | None]:
         """Return None if the run has expired, or if it fails: the other runs must still show."""
         if not run.unexpired(now):

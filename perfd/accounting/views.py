@@ -81,6 +81,10 @@ class Overall(Rates):
     update_mfu_ratio: float | None = described("MFU of the step time outside named phases.", None)
     losses: tuple[Loss, ...] = described("The avoidable ones, the largest first.", ())
     seconds: float = described("The time that they cover.", 0.0)
+    processed_tokens: int | None = described(
+        "Tokens of these attempts, with warm-up and redone steps, and without a loaded state's.",
+        None,
+    )
     energy_joules: float | None = described("Its share on this node's GPUs, from report 1.", None)
     tokens_per_joule: float | None = described("Of the ranks on those GPUs.", None)
     absent: dict[str, str] = described("Why one of these is null, by field name.")
@@ -151,6 +155,10 @@ class Counters:
     energy_joules: float | None = None  # until a rank is joined to a GPU of this node
     device_seconds: dict[Activity, float] = field(default_factory=dict)
     phase_seconds: dict[str, float] = field(default_factory=dict)  # times the devices
+    # These rise only with reports after warm-up, together with `model_flops`.
+    timed_capacity_flops: float = 0.0
+    timed_tokens: float = 0.0
+    timed_token_seconds: float = 0.0  # times the devices
 
 
 @dataclass
@@ -220,6 +228,9 @@ class RunView(Figures):
     counters: Counters
     ranks: tuple[RankView, ...]
     complete: bool = described("Whether each of its ranks here has sent a last snapshot.", False)
+    world_size: int = described("The number of its ranks, on all nodes.", 1)
+    last_step_time_seconds: float | None = described("Unix time of its latest report.", None)
+    last_seen_time_seconds: float | None = described("Unix time of its latest snapshot.", None)
     evidence: Evidence | None = described(
         "Of its latest hang or crash. Reading it takes the permission to write.", None
     )

@@ -1,6 +1,7 @@
 """The `perfd` command. Each subcommand has a file with `configure` and `main`."""
 
 import argparse
+import importlib
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -8,6 +9,10 @@ from perfd._version import __version__
 from perfd.cli._messages import CommandError, say
 
 _USAGE_ERROR = 2
+_COMMANDS = (
+    *("serve", "run", "runs", "report", "compare", "top", "stacks", "doctor", "flops"),
+    *("calibrate", "dashboards", "simulate"),
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -16,13 +21,11 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _build_parser() -> argparse.ArgumentParser:
-    from perfd.cli import calibrate, dashboards, doctor, flops, run, serve, simulate, stacks, top
-
     parser = _Parser(prog="perfd", description="How much of your GPUs' peak does training work.")
     parser.add_argument("--version", action="version", version=f"perfd {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (serve, run, top, stacks, doctor, flops, calibrate, dashboards, simulate):
-        name = module.__name__.rpartition(".")[2]
+    for name in _COMMANDS:
+        module = importlib.import_module(f"perfd.cli.{name}")
         # No abbreviations: a later flag could make one ambiguous.
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
@@ -44,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         say(str(error))
         return error.exit_code
     except ModuleNotFoundError as error:
-        say(f"the daemon needs the module {error.name}: install perfd without --no-deps")
+        say(f"this command needs the module {error.name}: install perfd without --no-deps")
         return 1
     except KeyboardInterrupt:
         return 130

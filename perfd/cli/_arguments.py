@@ -8,6 +8,8 @@ from perfd.cli._messages import CommandError
 from perfd.client._options import resolve
 from perfd.protocol import Precision, parse_precision
 
+GATE_FAILED = 3  # an exit code
+
 
 def within(low: float, high: float, kind: Callable[[str], float]) -> Callable[[str], float]:
     def parse(text: str) -> float:
@@ -20,6 +22,19 @@ def within(low: float, high: float, kind: Callable[[str], float]) -> Callable[[s
         )
 
     return parse
+
+
+def parse_share(text: str | None, flag: str) -> float | None:
+    """Read 0.05 or 5%. A bare 5 is refused, because a bare 0.5 would then have two meanings."""
+    if text is None:
+        return None
+    number = text.strip().removesuffix("%")
+    with contextlib.suppress(ValueError):
+        if 0 <= (share := float(number) / (1 if number == text.strip() else 100)) <= 1:
+            return share
+    raise CommandError(
+        f"{flag} must be a share such as 0.3, or a percentage such as 30%, not {text!r}"
+    )
 
 
 def precision(text: str) -> Precision:

@@ -30,11 +30,18 @@ class StopSignals:
         return True
 
 
-def add_flags(parser: argparse.ArgumentParser, title: str, **shown_defaults: str) -> None:
+def add_flags(
+    parser: argparse.ArgumentParser,
+    title: str,
+    *,
+    without: tuple[str, ...] = (),
+    **shown_defaults: str,
+) -> None:
+    """Add a flag for each setting. The caller adds its own for those in `without`."""
     group = parser.add_argument_group(
         title, "Each is also PERFD_<FLAG>, such as PERFD_STALL_AFTER."
     )
-    for setting in fields(Settings):
+    for setting in (each for each in fields(Settings) if each.name not in without):
         default = shown_defaults.get(setting.name, setting.default)
         shown = f"{default:g}" if isinstance(default, float) else default
         how: dict[str, Any] = {"action": "store_const", "const": "true"}

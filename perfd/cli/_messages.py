@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from collections.abc import Iterable
 
 from perfd.protocol import printable
 
@@ -21,3 +22,12 @@ def show(line: str) -> None:
 
 def say(message: str) -> None:
     show(f"perfd: {message}")
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    """Print the result of a command that runs no other command."""
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with contextlib.suppress(BrokenPipeError):
+        for line in lines:
+            print(printable(line), flush=True)

@@ -13,13 +13,12 @@ from perfd.cli._tables import (
     Seen,
     gpu_table,
     one_line,
-    or_unknown,
     percent,
     rank_table,
     shortened,
     table_title,
 )
-from perfd.cli._words import duration, figure
+from perfd.cli._words import duration, figure, or_dash
 from perfd.protocol import printable
 
 _SPARKS, _ASCII_SPARKS = "▁▂▃▄▅▆▇", "_.-:=+*"
@@ -42,11 +41,12 @@ _NO_DAEMON = """\
 Start one with `perfd serve`, or name its URL. To be seen from another node, it
 needs --listen 0.0.0.0:9473."""
 _NO_RUN = """\
-No run has reported yet. Add this to your training loop, after each step:
+No run is reporting now. `perfd runs` lists the past ones.
+
+Start a PyTorch script with `perfd run -- COMMAND`. In any other loop, add:
 
     import perfd; perfd.client.report(step, tokens, flops)
 
-Hugging Face, Lightning and PaddleNLP need only `perfd run -- COMMAND`.
 If you have done so, run `perfd doctor` where the trainer runs."""
 
 
@@ -182,7 +182,7 @@ def _run(run: Seen, seen: Seen, console: Console, most: int | None) -> Iterator[
     # A run that has ended has no live rates, and keeps those of all its time.
     rates, overall = (run, "") if run["local_devices"] else (run["overall"], " overall")
     mfu = one_line(f"MFU{overall} ", (percent(rates["mfu_ratio"], 1), "bold"))
-    rest = one_line("  ", (or_unknown(figure, rates["tokens_per_second"]), "bold"), " tokens/s")
+    rest = one_line("  ", (or_dash(figure, rates["tokens_per_second"]), "bold"), " tokens/s")
     if run["update_mfu_ratio"] is not None:
         mfu.append(f" ({percent(run['update_mfu_ratio'], 1)} in updates)")
     if run["eta_seconds"] is not None:

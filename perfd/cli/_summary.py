@@ -1,35 +1,14 @@
-"""The summary that ends `perfd run`, as JSON and as text."""
+"""Writes a run's summary as text, for `perfd run` and `perfd report`."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from perfd._records.summary import ENDED
 from perfd.cli._evidence import group_lines, groups_of, headline
-from perfd.cli._words import duration, figure, short
+from perfd.cli._words import duration, figure, money, short
 
-SUMMARY_VERSION = 1
-
-_FROM_RUN = (
-    "step",
-    "trained_tokens",
-    "trained_flops",
-    "trained_estimated",
-    "world_devices",
-    "device",
-    "precision",
-    "peak_source",
-    "flops_source",
-    "device_peak_flops_per_second",
-    "goodput_ratio",
-    "lifetime_seconds",
-    "restarts",
-    "redone_steps",
-    "compared_ranks",
-    "findings",
-    "evidence",
-)
 _SHOWN_GROUPS = 4
 _SHOWN_LOSSES, _LEAST_SHOWN_RATIO = 3, 0.02
-_ENDED = ("finished", "exited", "failed", "cancelled")
 _PEAK_SOURCES = {
     "client": "given by the trainer",
     "file": "from the peaks file",
@@ -39,65 +18,54 @@ _PEAK_SOURCES = {
 }
 
 
-def summarize(
-    views: Iterable[dict[str, Any]],
-    exit_code: int,
-    wall_seconds: float,
-    earlier_findings: Mapping[str, list[dict[str, Any]]],
-) -> dict[str, Any]:
-    """Choose from the daemon's views of the command's runs. All arithmetic is the daemon's."""
-    runs = [
-        {
-            "run": view["run"],
-            "state": view["state"],
-            "complete": view.get("complete", view["state"] in _ENDED and not view["local_devices"]),
-            **view["overall"],
-            **{key: view.get(key) for key in _FROM_RUN},  # a daemon may be older than we are
-            "earlier_findings": earlier_findings.get(view["run"], []),
-            "absent": {
-                **view["overall"]["absent"],
-                **{key: why for key, why in view["absent"].items() if key in _FROM_RUN},
-            },
-        }
-        for view in views
-        if view["step"] is not None
-        or view["trained_tokens"]
-        or view["findings"]
-        or view.get("evidence")
-        or view["run"] in earlier_findings
-    ]
-    return {
-        "version": SUMMARY_VERSION,
-        "exit_code": exit_code,
-        "wall_seconds": round(wall_seconds, 3),
-        "runs": runs,
-    }
-
-
-def as_text(summary: dict[str, Any]) -> list[str]:
+def as_text(summary: dict[str, Any], reports: Mapping[str, str | None]) -> list[str]:
+    """`reports` has the command that shows each run's full report."""
     if not summary["runs"]:
         return [
             "perfd: nothing was reported. perfd counts PyTorch loops and PaddleNLP's Trainer by "
             "itself. In another loop, call perfd.client.report(step, tokens, flops) after each step"
         ]
-    return [line for run in summary["runs"] for line in _run_lines(run)]
+    return [line for run in summary["runs"] for line in _run_lines(run, reports[run["run"]])]
 
 
-def _run_lines(run: dict[str, Any]) -> list[str]:
+def labelled(label: str, lines: Iterable[str]) -> list[str]:
+    return [f"  {label:<10} {line}" for line in lines]
+
+
+def _run_lines(run: dict[str, Any], report: str | None) -> list[str]:
+    notes = [*run["absent"].values(), *(finding["message"] for finding in run["findings"])]
+    if not run["complete"]:
+        notes.append("Not every rank sent a last snapshot, so the last seconds may be missing.")
+    ending = run["state"] if run["state"] in ENDED else "last reported"
+    ending = "was cancelled" if ending == "cancelled" else ending
+    step = "" if run["step"] is None else f" at step {run['step']}"
+    timed = f" ({figure(run['seconds'])} s after warm-up)" if run["seconds"] else ""
+    return [
+        f"perfd: {run['run']} {ending}{step}{timed}",
+        *(line for name, value in figure_rows(run).items() for line in labelled(name, [value])),
+        *labelled("loss", loss_lines(run)),
+        *labelled("note", dict.fromkeys(notes)),
+        *labelled("earlier", (finding["message"] for finding in run["earlier_findings"])),
+        *_evidence_lines(run),
+        *labelled("report", [report] if report else []),
+    ]
+
+
+def figure_rows(run: dict[str, Any]) -> dict[str, str]:
+    """Return the run's main figures in words, by their labels."""
     rows = {"MFU": "unknown", "tokens/s": "unknown", "tokens": "unknown", "step time": "unknown"}
     if run["mfu_ratio"] is not None:
         rows["MFU"] = f"{figure(100 * run['mfu_ratio'])}%"
-        if run["hfu_ratio"] > run["mfu_ratio"]:
+        if (run["hfu_ratio"] or 0) > run["mfu_ratio"]:
             rows["MFU"] += f" (HFU {figure(100 * run['hfu_ratio'])}%)"
         if update := run.get("update_mfu_ratio"):
             rows["MFU"] += f"; {figure(100 * update)}% in the updates alone"
         if run["flops_source"] == "counted":
             rows["MFU"] += ", from counted FLOPs, which include padding and full attention"
     if run["tokens_per_second"] is not None:
-        rows["tokens/s"] = (
-            f"{figure(run['tokens_per_second'])} in all, "
-            f"{figure(run['tokens_per_second_per_device'])} per device"
-        )
+        rows["tokens/s"] = f"{figure(run['tokens_per_second'])} in all"
+        if run["tokens_per_second_per_device"] is not None:
+            rows["tokens/s"] += f", {figure(run['tokens_per_second_per_device'])} per device"
         unsaved = run.get("tokens_per_second_without_checkpoints")
         if unsaved and figure(unsaved) != figure(run["tokens_per_second"]):
             rows["tokens/s"] += f"; {figure(unsaved)} in all without checkpoints"
@@ -119,37 +87,33 @@ def _run_lines(run: dict[str, Any]) -> list[str]:
             f"{run['precision']}), {_PEAK_SOURCES.get(run['peak_source'], run['peak_source'])}"
         )
 
+    if run["mfu_ratio"] is not None:
+        rows["attention"] = _attention(run)
+    if run["device_hours"] is not None:
+        rows["used"] = f"{figure(run['device_hours'])} device-hours"
+
     if run.get("peak_share_ratio"):
         rows["peak use"] = _parts(run["peak_share_ratio"])
     for row, key in (("unused", "unused_ratio"), ("phases", "phase_ratio")):
         if shares := run.get(key):
             rows[row] = _parts(dict(sorted(shares.items(), key=lambda each: -each[1])))
-    if run["goodput_ratio"] is not None:
+    if run["goodput_ratio"] is not None and sum((run["lifetime_seconds"] or {}).values()) > 0:
         rows["goodput"] = _goodput(run)
 
     if joules := run.get("energy_joules"):
         amount = (
             f"{figure(joules / 3.6e6)} kWh" if joules >= 3.6e5 else f"{figure(joules / 1e3)} kJ"
         )
-        rows["energy"] = f"{amount} on this node's GPUs"
+        rows["energy"] = f"{amount} on the GPUs that perfd could read"
         if (per_joule := run["tokens_per_joule"]) is not None:
             rows["energy"] += f", {figure(per_joule)} tokens per joule"
+    return rows
 
-    notes = [*run["absent"].values(), *(finding["message"] for finding in run["findings"])]
-    if not run["complete"]:
-        notes.append("Not every rank sent a last snapshot, so the last seconds may be missing.")
-    ending = run["state"] if run["state"] in _ENDED else "was last heard"
-    ending = "was cancelled" if ending == "cancelled" else ending
-    step = "" if run["step"] is None else f" at step {run['step']}"
-    timed = f" ({figure(run['seconds'])} s after warm-up)" if run["seconds"] else ""
-    return [
-        f"perfd: {run['run']} {ending}{step}{timed}",
-        *(f"  {name:<10} {value}" for name, value in rows.items()),
-        *_loss_lines(run),
-        *(f"  {'note':<10} {note}" for note in dict.fromkeys(notes)),
-        *(f"  {'earlier':<10} {finding['message']}" for finding in run["earlier_findings"]),
-        *_evidence_lines(run),
-    ]
+
+def _attention(run: dict[str, Any]) -> str:
+    if run["attention"]:
+        return f"{run['attention']} (the convention that the FLOPs follow)"
+    return "full, as counted" if run["flops_source"] == "counted" else "the convention is not named"
 
 
 def _evidence_lines(run: dict[str, Any]) -> list[str]:
@@ -162,11 +126,11 @@ def _evidence_lines(run: dict[str, Any]) -> list[str]:
     for group in groups[:_SHOWN_GROUPS]:
         lines += group_lines(group, is_brief=True)
     if len(groups) > _SHOWN_GROUPS:
-        lines.append(f"{len(groups) - _SHOWN_GROUPS} more groups are in the file of --summary.")
+        lines.append(f"{len(groups) - _SHOWN_GROUPS} more groups are in the full report.")
     return [f"  {'' if number else 'evidence':<10} {line}" for number, line in enumerate(lines)]
 
 
-def _loss_lines(run: dict[str, Any]) -> list[str]:
+def loss_lines(run: dict[str, Any]) -> list[str]:
     """List the largest avoidable losses. A finding that gives the advice is not repeated."""
     advised = {finding.get("cause") for finding in run["findings"]}
     if any(finding["rank"] is not None for finding in run["findings"]):
@@ -178,9 +142,8 @@ def _loss_lines(run: dict[str, Any]) -> list[str]:
             gain = "" if mfu is None else f"; without it, MFU would be {figure(100 * mfu)}%"
             advice = "See the note below." if name in advised else loss["advice"]
             what = "slow kernels" if name == "kernels" else name
-            lines.append(
-                f"  {'loss':<10} {what}, {loss['time_ratio']:.0%} of the time{gain}. {advice}"
-            )
+            cost = "" if loss.get("cost") is None else f", which cost {money(loss['cost'])}"
+            lines.append(f"{what}, {loss['time_ratio']:.0%} of the time{cost}{gain}. {advice}")
     return lines
 
 

@@ -1,7 +1,7 @@
 """`perfd top`'s tables of ranks and GPUs, and the ways of writing that it shares with them."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from os.path import commonprefix
 from typing import Any
 
@@ -9,6 +9,7 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Group
 from rich.text import Text
 
+from perfd.cli._words import or_dash
 from perfd.protocol import printable
 
 Seen = dict[str, Any]
@@ -28,12 +29,8 @@ def one_line(*parts: str | Text | tuple[str, str]) -> Text:
     return Text.assemble(*parts, no_wrap=True, overflow="ellipsis")
 
 
-def or_unknown(show: Callable[[Any], str], value: Any) -> str:
-    return _UNKNOWN if value is None else show(value)
-
-
 def percent(ratio: float | None, decimals: int = 0) -> str:
-    return or_unknown(lambda value: f"{value:.{decimals}%}", ratio)
+    return or_dash(lambda value: f"{value:.{decimals}%}", ratio)
 
 
 def table_title(name: str, shown: int, count: int) -> Text:
@@ -104,7 +101,7 @@ def rank_table(rows: list[tuple[int, Seen, Seen]], seen: Seen, width: int) -> Gr
         "Rank": [str(rank["rank"]) for rank in ranks],
         "Host": [printable(rank["host"]) for rank in ranks],
         "State": [Text(rank["state"], STATE_STYLES[rank["state"]]) for rank in ranks],
-        "Step": [or_unknown(str, rank["step"]) if is_alone else "" for rank in ranks],
+        "Step": [or_dash(str, rank["step"]) if is_alone else "" for rank in ranks],
         "s/FLOP": ratios([rank["seconds_per_flop_to_median_ratio"] for rank in ranks]),
         "Data": ratios([rank["recent"]["data_ratio"] for rank in ranks]),
         "Comm": ratios([(rank["phase_ratio"] or {}).get("communication") for rank in ranks]),
@@ -115,7 +112,7 @@ def rank_table(rows: list[tuple[int, Seen, Seen]], seen: Seen, width: int) -> Gr
 
 def gpu_table(gpus: list[Seen], seen: Seen, width: int) -> Group:
     def amounts(key: str, unit: str, size: float = 1) -> list[str | Text]:
-        return [or_unknown(lambda value: f"{value / size:.0f} {unit}", gpu[key]) for gpu in gpus]
+        return [or_dash(lambda value: f"{value / size:.0f} {unit}", gpu[key]) for gpu in gpus]
 
     def node(url: str) -> str:
         return url.partition("://")[2].removesuffix(":9473") if len(seen["daemons"]) > 1 else ""

@@ -2,14 +2,21 @@
 
 import argparse
 import contextlib
-import json
 import os
+import shlex
 import time
+from dataclasses import replace
 from pathlib import Path
 
-from perfd.cli import _summary
+from perfd._records import Json
+from perfd._records.comparison import percent, why_no_mfu
+from perfd._records.folder import Writer, default_folder
+from perfd._records.secrets import Secrets
+from perfd.cli import _summary, _summary_file
+from perfd.cli._arguments import GATE_FAILED, parse_share
 from perfd.cli._child import Supervisor
 from perfd.cli._daemon import add_flags, given_flags, settings_from, start_daemon
+from perfd.cli._launch import Launch
 from perfd.cli._messages import CommandError, say, show
 from perfd.cli._watcher import Watcher
 from perfd.client._options import resolve
@@ -19,6 +26,7 @@ from perfd.server.settings import Address, Settings, flag_of
 
 _TIMEOUT_SECONDS = 3.0
 _FOREVER_SECONDS = 1e9
+_OWN_SETTINGS = ("token", "records")  # these apply also beside a daemon that was running
 _BOOT_FOLDER = str(Path(__file__).absolute().parents[1] / "integrations/_boot")
 
 
@@ -27,6 +35,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--summary", metavar="FILE", help="write the summary here, as JSON")
     parser.add_argument(
         "--log", metavar="FILE", help="append a JSON line per interval and live run"
+    )
+    records = parser.add_mutually_exclusive_group()
+    records.add_argument(
+        "--records",
+        metavar="DIR",
+        help="keep the record here (default: PERFD_RECORDS, or ~/.local/state/perfd/runs)",
+    )
+    records.add_argument("--no-records", action="store_true", help="keep no record")
+    parser.add_argument(
+        "--min-mfu",
+        metavar="SHARE",
+        help="exit with 3 if the MFU is unknown or below this, such as 0.3 or 30%%",
     )
     parser.add_argument(
         "--no-attach",
@@ -42,29 +62,64 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_flags(
         parser,
         "settings of the private daemon, which starts unless one answers at PERFD_URL",
+        without=("records",),
         listen="a free port on 127.0.0.1",
         expire_after="for good",
     )
 
 
 def main(arguments: argparse.Namespace) -> int:
+    _check_outputs(arguments.summary, arguments.log)
+    if arguments.summary:
+        _summary_file.remove_stale(Path(arguments.summary))
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command:
         raise CommandError("name a command to run, as in `perfd run -- python train.py`")
+    min_mfu = parse_share(arguments.min_mfu, "--min-mfu")
     settings = settings_from(
         arguments, listen=Address("127.0.0.1", 0), expire_after=_FOREVER_SECONDS
     )
-    options = resolve({}, {**os.environ, "PERFD_STRICT": "0"})
-    _check_outputs(arguments.summary, arguments.log)
-    if options.disabled:
-        say("PERFD_DISABLED is set, so the command will report nothing")
 
     supervisor = Supervisor(forward_signals=not arguments.no_forward_signals)
+    secrets = Secrets(command, {**os.environ, "PERFD_TOKEN": settings.token or ""})
+    writer = None
+    if not arguments.no_records:
+        folder = Path(settings.records or default_folder(os.environ))
+        writer = Writer(folder, say, is_private=not settings.records, hide=secrets.hide)
+    with contextlib.closing(writer) if writer else contextlib.nullcontext():
+        launch = Launch(secrets.command, writer)
+        _supervise(supervisor, command, launch, replace(settings, records=None), arguments)
+
+    summary = launch.summary()
+    reports = {
+        run["run"]: _report_command(writer, launch.record_id(run["run"]), arguments)
+        for run in summary["runs"]
+    }
+    for line in _summary.as_text(summary, reports):
+        show(line)
+    if arguments.summary:
+        _summary_file.write(Path(arguments.summary), summary)
+    has_passed = min_mfu is None or _passes(summary["runs"], min_mfu)
+    return int(summary["exit_code"] or (0 if has_passed else GATE_FAILED))
+
+
+def _supervise(
+    supervisor: Supervisor,
+    command: list[str],
+    launch: Launch,
+    settings: Settings,
+    arguments: argparse.Namespace,
+) -> None:
+    """Run the command beside a daemon, and tell `launch` how it goes."""
+    options = resolve({}, {**os.environ, "PERFD_STRICT": "0"})
+    if options.disabled:
+        say("PERFD_DISABLED is set, so the command will report nothing")
     with contextlib.ExitStack() as stack:
         url = options.url
+        unused = [flag_of(name) for name in given_flags(arguments) if name not in _OWN_SETTINGS]
         if not _is_usable(url, settings.token):
             url = _start_private_daemon(settings, stack)
-        elif unused := [flag_of(name) for name in given_flags(arguments) if name != "token"]:
+        elif unused:
             say(f"using the daemon at {url}, with its own settings in place of {' '.join(unused)}")
         else:
             say(f"using the daemon at {url}")
@@ -75,28 +130,49 @@ def main(arguments: argparse.Namespace) -> int:
             environ["PERFD_TOKEN"] = settings.token
         _set_python_path(environ, attach=not (arguments.no_attach or options.disabled))
         connection = Connection(url, settings.token, _TIMEOUT_SECONDS, max_reply_bytes=1 << 28)
-        watcher = Watcher(connection, tag, options.interval, arguments.log)
+        watcher = Watcher(connection, tag, launch, options.interval, arguments.log)
+        launch.start()
         watcher.start()
-        stack.callback(watcher.stop)
-        started_at = time.monotonic()
-        exit_code = supervisor.run(command, environ)
-        wall_seconds = time.monotonic() - started_at
+        try:
+            exit_code = supervisor.run(command, environ)
+        except CommandError as error:
+            watcher.stop()
+            launch.end(error.exit_code, time.monotonic())
+            raise
+        ended_at = time.monotonic()
         _report_ending(url, settings.token, tag, exit_code, supervisor.cancelled_at)
-
-    summary = _summary.summarize(
-        watcher.runs.values(), exit_code, wall_seconds, watcher.earlier_findings()
-    )
+        watcher.stop()
+        launch.end(exit_code, ended_at)
     if watcher.problem:
         say(f"the summary may be incomplete: {watcher.problem}")
-    for line in _summary.as_text(summary):
-        show(line)
-    if arguments.summary:
-        try:
-            Path(arguments.summary).write_text(json.dumps(summary, indent=2) + "\n")
-        except OSError as error:
-            say(f"cannot write to {arguments.summary}: {error.strerror}")
-            show(json.dumps(summary))
-    return exit_code
+
+
+def _report_command(
+    writer: Writer | None, record_id: str, arguments: argparse.Namespace
+) -> str | None:
+    """Return the command that shows a run's full report, if any file has it."""
+    if path := writer and writer.saved_path(record_id):
+        which = path.absolute() if arguments.records else record_id
+    elif arguments.summary and Path(arguments.summary).parts[:2] != ("/", "dev"):
+        which = Path(arguments.summary).absolute()
+    else:
+        return None
+    return f"perfd report {shlex.quote(str(which))}"
+
+
+def _passes(runs: list[Json], min_mfu: float) -> bool:
+    """Say how each run has done. One that was not measured fails."""
+    problems = [] if runs else ["nothing was measured"]
+    for run in runs:
+        if why := why_no_mfu(run):
+            problems.append(f"{run['run']} {why}")
+        elif run["mfu_ratio"] < min_mfu:
+            problems.append(f"{run['run']} has an MFU of {100 * run['mfu_ratio']:.4g}%")
+    for problem in problems:
+        say(f"--min-mfu {percent(min_mfu)} failed: {problem}")
+    if not problems:
+        say(f"--min-mfu {percent(min_mfu)} passed")
+    return not problems
 
 
 def _report_ending(

@@ -71,7 +71,7 @@ def _check_combination(arguments: argparse.Namespace) -> None:
     if arguments.history is not None:
         mode, unused = (
             "--history",
-            given & {"skip", "url", "listen", "token", "allow_from", "peaks"},
+            given & {"skip", "url", "listen", "token", "allow_from", "peaks", "records"},
         )
     elif "hours" in given:
         raise CommandError("--hours needs --history FILE")

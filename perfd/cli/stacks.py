@@ -1,9 +1,7 @@
 """Show where a run's ranks are now, grouped by their stacks, and the evidence of a crash."""
 
 import argparse
-import contextlib
 import json
-import sys
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -12,9 +10,9 @@ from urllib.parse import urlencode
 from perfd.cli._arguments import within
 from perfd.cli._daemons import Daemons
 from perfd.cli._evidence import Json, group_lines, groups_of, headline
-from perfd.cli._messages import say
+from perfd.cli._messages import print_lines, say
 from perfd.client._transport import Connection
-from perfd.protocol import RUNS_PATH, STACKS_PATH, printable
+from perfd.protocol import RUNS_PATH, STACKS_PATH
 
 JSON_VERSION = 1
 _POLL_SECONDS = 0.25
@@ -67,12 +65,9 @@ def main(arguments: argparse.Namespace) -> int:
     if not (runs or seen["expired_evidence"] or len(problems) == len(asked)):
         which = "no run" if arguments.run is None else f"no run named {arguments.run}"
         say(f"{which} has a live rank, or evidence of a hang or a crash")
-    if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    lines = [json.dumps({"version": JSON_VERSION, **found})] if arguments.json else _lines(found)
-    with contextlib.suppress(BrokenPipeError):
-        for line in lines:
-            print(printable(line), flush=True)
+    print_lines(
+        [json.dumps({"version": JSON_VERSION, **found})] if arguments.json else _lines(found)
+    )
     return int(bool(problems) or not (runs or seen["expired_evidence"]))
 
 

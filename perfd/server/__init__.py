@@ -1,4 +1,4 @@
-"""The daemon. The only package that imports FastAPI, pydantic and uvicorn."""
+"""The daemon. The only package that imports FastAPI and uvicorn."""
 
 from perfd._compat import forward
 

@@ -1,8 +1,9 @@
 """Defines the routes. They all run on the event loop's thread, which keeps the ledger safe."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Annotated
 
 from fastapi import FastAPI, Query, Request, Response
@@ -10,18 +11,21 @@ from fastapi.responses import PlainTextResponse
 
 from perfd import protocol
 from perfd._compat import forward
+from perfd._records.folder import Writer
 from perfd._version import __version__
 from perfd.accounting import Ledger
 from perfd.accounting._incremental import Incremental
 from perfd.accounting._summary.evidence import without_evidence
 from perfd.accounting._summary.ranks import worst_first
+from perfd.accounting.views import RunView
 from perfd.devices.poller import Poller
 from perfd.devices.rating import PeakResolver
 from perfd.devices.readings import SIMULATED_DRIVER, NodeStatus
 from perfd.devices.views import gpu_views
 from perfd.metrics import exposition
 from perfd.metrics.catalog import Scrape
-from perfd.server import openapi, status_page
+from perfd.server import _notices, _record_routes, openapi, status_page
+from perfd.server._recorder import Recorder
 from perfd.server._scheduler import CooperativeScheduler
 from perfd.server.connections import LINK
 from perfd.server.intake import read_body
@@ -40,7 +44,9 @@ LIMITS = (
 
 class App(FastAPI):
     receiver: Receiver
+    recorder: Recorder
     refusals: Counter[str]
+    background: Callable[[], Coroutine[None, None, None]]  # runs for as long as the daemon serves
 
 
 def _json(body: bytes, status: int = 200) -> Response:
@@ -54,6 +60,7 @@ def create_app(
     resolver: PeakResolver,
     poller: Poller,
     clock: Callable[[], float],
+    writer: Writer | None = None,
 ) -> App:
     # No /docs: that page loads its scripts from a CDN.
     app = App(
@@ -66,13 +73,27 @@ def create_app(
         telemetry={"tracing": False, "metrics": False, "logs": False},
     )
     app.refusals, scheduler = Counter(dict.fromkeys(LIMITS, 0)), CooperativeScheduler()
+    app.recorder = recorder = Recorder(ledger, scheduler, clock, settings.expire_after, writer)
     app.receiver = receiver = Receiver(
-        settings, ledger, resolver, poller, clock, scheduler, app.refusals
+        settings, ledger, resolver, poller, clock, scheduler, app.refusals, recorder
     )
+    gpu_trouble = _notices.GpuTrouble()
 
     def shown_node() -> NodeStatus:
         node = poller.status()
         return replace(node, gpus=(), xids=()) if settings.no_gpu_metrics else node
+
+    def note_gpus() -> None:
+        now = ledger.unix_time(clock())
+        gpu_trouble.note(gpu_views(shown_node(), {}, now), now)
+
+    app.background = partial(recorder.run, note_gpus)
+
+    def notices_of(view: RunView, now: float) -> Iterator[_notices.Notice]:
+        run, journal = ledger.runs.get(view.run), recorder.journal(view.run)
+        restarts = [ledger.unix_time(at) for at in run.restarted_at] if run else []
+        stages = list(journal.stages.values()) if journal else []
+        return _notices.run_notices(view, restarts, stages, now)
 
     @app.post(
         protocol.SNAPSHOTS_PATH,
@@ -128,6 +149,8 @@ def create_app(
         ended_within: Annotated[
             float | None, Query(ge=0, description="Leave out runs that ended more seconds ago.")
         ] = None,
+        run: Annotated[str | None, Query(description="Only the run with this name.")] = None,
+        notices: Annotated[bool, Query(description="Whether to add the notices.")] = False,
     ) -> Response:
         """Every run that this daemon knows, by name, and its node's GPUs."""
         headers, own = dict(request.headers.raw), request.scope.get("server")
@@ -136,7 +159,7 @@ def create_app(
         def work() -> Incremental[Response]:
             now, node = clock(), shown_node()
             views = yield from ledger.build_views(
-                now, tag, with_ranks=ranks, ended_within=ended_within
+                now, tag, with_ranks=ranks, ended_within=ended_within, only=run
             )
             if refused:
                 views = [without_evidence(view, refused.detail) for view in views]
@@ -145,11 +168,14 @@ def create_app(
             yield
             now = clock()
             unix_time = ledger.unix_time(now)
+            gpus = gpu_views(node, {view.run: view.local_gpus for view in views}, unix_time)
+            told = [each for view in views if notices for each in notices_of(view, unix_time)]
+            told += gpu_trouble.notices(gpus if notices else (), unix_time)
             answer = Runs(
                 runs=views,
                 time=unix_time,
                 simulated=node.driver == SIMULATED_DRIVER or any(view.simulated for view in views),
-                gpus=gpu_views(node, {view.run: view.local_gpus for view in views}, unix_time),
+                gpus=gpus,
                 nvml_problem=node.problem,
                 limits=settings.limits,
                 history={view.run: ledger.history(view.run, now) for view in views if history},
@@ -159,6 +185,7 @@ def create_app(
                     if sources
                 },
                 expired_evidence={} if refused or tag else ledger.expired_evidence(now),
+                notices=tuple(_notices.worst_first(told)),
             )
             yield
             return _json(as_json(answer))
@@ -192,6 +219,7 @@ def create_app(
         )
         return _json(as_json(health))
 
+    _record_routes.add_to(app, recorder, receiver)
     status_page.add_to(app)
     openapi.complete(app)
     return app

@@ -6,18 +6,23 @@ import logging
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager
 from functools import partial
+from pathlib import Path
 
 import uvicorn
 
+from perfd._records.folder import Writer
 from perfd.accounting import Ledger
+from perfd.accounting._incremental import run_to_end
 from perfd.devices.nvml import Nvml
 from perfd.devices.peaks import PeaksFileError, load_peaks_file
 from perfd.devices.poller import Poller, ReadGpus, ReadXids
 from perfd.devices.rating import PeakResolver
 from perfd.protocol import read_boot_id
-from perfd.server.app import create_app
+from perfd.server._past_runs import load_in_background
+from perfd.server.app import App, create_app
 from perfd.server.connections import ConnectionLimiter
 from perfd.server.settings import Address, Settings, SettingsError
 
@@ -30,6 +35,7 @@ _SPARE_FILES = 128  # for NVML, and for turning connections away
 
 class _Server(uvicorn.Server):
     _wake: Callable[[], object] = tuple
+    alongside: Callable[[], AbstractAsyncContextManager[object]] = contextlib.nullcontext
 
     def stop(self) -> None:
         self.should_exit = True
@@ -43,8 +49,9 @@ class _Server(uvicorn.Server):
         """
         stopped = asyncio.Event()
         self._wake = partial(asyncio.get_running_loop().call_soon_threadsafe, stopped.set)
-        if not self.should_exit:
-            await stopped.wait()
+        async with self.alongside():
+            if not self.should_exit:
+                await stopped.wait()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # Wait for nobody: a half-sent snapshot is sent again, to the next daemon.
@@ -83,9 +90,12 @@ class Daemon:
             max_ranks=settings.max_ranks,
             max_bytes=settings.bytes_for_runs,
         )
-        app = create_app(
-            settings, ledger, PeakResolver(file_peaks, read_boot_id()), self._poller, clock
-        )
+        self._writer = None
+        if settings.records:  # with a token, not every user of this machine may read evidence
+            is_private = settings.token is not None
+            self._writer = Writer(Path(settings.records), _logger.warning, is_private=is_private)
+        resolver = PeakResolver(file_peaks, read_boot_id())
+        app = create_app(settings, ledger, resolver, self._poller, clock, self._writer)
         limiter = ConnectionLimiter(_most_connections(settings), app.refusals, clock)
         self._socket = limiter.pace(self._socket)
         self._server = _Server(
@@ -104,6 +114,7 @@ class Daemon:
                 timeout_graceful_shutdown=2,
             )
         )
+        self._server.alongside = partial(_recording, app, self._writer)
         self._thread = threading.Thread(
             target=self._server.run, args=([self._socket],), name="perfd-http", daemon=True
         )
@@ -123,6 +134,20 @@ class Daemon:
         if self._thread.is_alive():
             self._thread.join(5)
         self._socket.close()
+        if self._writer:
+            self._writer.close()
+
+
+@contextlib.asynccontextmanager
+async def _recording(app: App, writer: Writer | None) -> AsyncIterator[None]:
+    task = asyncio.create_task(app.background())
+    if writer:
+        load_in_background(app.recorder.past, writer.folder)
+    yield
+    task.cancel()
+    if writer:
+        run_to_end(app.recorder.look_at_all())
+        app.recorder.save_all()
 
 
 def _most_connections(settings: Settings) -> int:

@@ -15,6 +15,7 @@ from perfd.devices.poller import Poller
 from perfd.devices.rating import PeakResolver
 from perfd.protocol import Snapshot
 from perfd.server import access
+from perfd.server._recorder import Recorder
 from perfd.server._refresher import Refresher
 from perfd.server._scheduler import CooperativeScheduler
 from perfd.server.intake import RequestError, check_type, parse_ending, parse_snapshot
@@ -42,6 +43,7 @@ class Receiver:
         clock: Callable[[], float],
         scheduler: CooperativeScheduler,
         refusals: Counter[str],
+        recorder: Recorder | None = None,
     ) -> None:
         self.results = dict.fromkeys(SNAPSHOT_RESULTS, 0)
         self._settings = settings
@@ -51,6 +53,7 @@ class Receiver:
         self._clock = clock
         self._refresher = Refresher(ledger, scheduler, clock)
         self._refusals = refusals
+        self._recorder = recorder
         self._evidence_rule = access.EvidenceRule(settings)
         # The replies that were made from one view, by what else they depend on.
         self._receipts: tuple[RunView | None, dict[object, bytes]] = (None, {})
@@ -78,6 +81,8 @@ class Receiver:
             return error.status, self._refuse_snapshot(error)
         if link and result == "accepted" and (process := self._ledger.process(snapshot.client_id)):
             process.watch(link)
+        if self._recorder and result == "accepted":
+            self._recorder.after(snapshot)
         await self._refresher.after(snapshot)
         view = self._ledger.latest(snapshot.run).view
         has_evidence = view is not None and (view.evidence or view.stall or view.findings)
@@ -102,7 +107,11 @@ class Receiver:
             ending = parse_ending(body)
         except RequestError as error:
             return error.status, self._problem(error)
-        return 200, as_json(Ended(runs=self._ledger.end(ending, self._clock())))
+        names = self._ledger.end(ending, self._clock())
+        if self._recorder:
+            for name in names:
+                self._recorder.look_soon(name)
+        return 200, as_json(Ended(runs=names))
 
     def _check(self, peer: Peer, headers: Headers) -> None:
         if refused := self.refusal(peer, headers):

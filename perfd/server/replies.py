@@ -14,6 +14,7 @@ from perfd.accounting._windows.recent_rates import Point
 from perfd.accounting.views import Figures, RunView
 from perfd.devices.views import GpuView
 from perfd.protocol import described
+from perfd.server._notices import Notice
 
 # Keeps internal types out of /openapi.json.
 _OPAQUE = WithJsonSchema({"type": "object", "additionalProperties": {"type": "array", "items": {}}})
@@ -59,6 +60,13 @@ class Runs:
         default_factory=dict,
         metadata={"description": "By run: the evidence of the latest 16 that have expired."},
     )
+    notices: tuple[Notice, ...] = described("If asked for: what needs attention, worst first.", ())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Records:
+    current: list[dict[str, Any]] = described("Of the runs that /api/v1/runs has, in brief.")
+    past: list[dict[str, Any]] = described("Of the latest 200 others, the last to end first.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +86,7 @@ class Problem:
     limit: str | None = described("The limit that was passed, as in the metrics.", None)
 
 
-Reply = Asked | Ended | Health | Problem | Receipt | Runs
+Reply = Asked | Ended | Health | Problem | Receipt | Records | Runs
 
 
 @functools.cache

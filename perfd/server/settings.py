@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -66,6 +67,12 @@ def _size(text: str) -> int:
     raise ValueError("must be a size of 64M or more, such as 256Mi or 2Gi")
 
 
+def _folder(text: str) -> str:
+    if not text.strip():
+        raise ValueError("must be the path of a folder")
+    return os.path.expanduser(text)
+
+
 def _networks(text: str) -> tuple[Network, ...]:
     try:
         parts = text.replace(",", " ").split()
@@ -115,6 +122,7 @@ class Settings:
         None, _size, "SIZE", "refuse new ranks to stay under this much memory, such as 256Mi"
     )
     peaks: str | None = _setting(None, str, "FILE", "a TOML file that adds or corrects peaks")
+    records: str | None = _setting(None, _folder, "DIR", "keep a record of each run in this folder")
     token: str | None = _setting(None, parse_token, "TOKEN", "require this token for every write")
     allow_from: tuple[Network, ...] = _setting(
         (), _networks, "CIDR", "without a token, also take writes from here; may be repeated"

@@ -1,17 +1,11 @@
-"""Serves the page at `/`, which is three files from the package."""
+"""Serves the page at `/`, with its script and its style."""
 
 from collections.abc import Awaitable, Callable
-from importlib import resources
 
 from fastapi import FastAPI, Response
 
-from perfd.accounting.views import STATES
+from perfd.server._page_files import script, text_of
 
-_FILES = {
-    "/": ("index.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
-}
 _HEADERS = {
     # Should a name ever be taken for markup, it could still run and load nothing.
     "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'",
@@ -20,10 +14,7 @@ _HEADERS = {
 }
 
 
-def _route(name: str, media_type: str) -> Callable[[], Awaitable[Response]]:
-    content = (resources.files("perfd.server") / "page" / name).read_bytes()
-    content = content.replace(b"@{states}", " ".join(STATES).encode())
-
+def _route(content: str, media_type: str) -> Callable[[], Awaitable[Response]]:
     async def get_file() -> Response:
         return Response(content, headers=_HEADERS, media_type=media_type)
 
@@ -31,5 +22,10 @@ def _route(name: str, media_type: str) -> Callable[[], Awaitable[Response]]:
 
 
 def add_to(app: FastAPI) -> None:
-    for path, file in _FILES.items():
+    files = {
+        "/": (text_of("index.html"), "text/html"),
+        "/page.css": (text_of("page.css"), "text/css"),
+        "/page.js": (script("page.js"), "text/javascript"),
+    }
+    for path, file in files.items():
         app.get(path, include_in_schema=False)(_route(*file))

@@ -72,11 +72,14 @@ class Attempt:
         elif process.has_reported:
             self._unfinished.add(process.rank)
 
+    @property
+    def has_ended_on_purpose(self) -> bool:
+        return bool(self.reporters) and not self._unfinished
+
     def follow(self, earlier: "Attempt", number: int) -> None:
         """Begin a new run if `earlier` ended on purpose, and otherwise go on with its run."""
         self.earlier_run_began_in = earlier.run_began_in
-        is_new_run = earlier.reporters and not earlier._unfinished
-        self.run_began_in = number if is_new_run else earlier.run_began_in
+        self.run_began_in = number if earlier.has_ended_on_purpose else earlier.run_began_in
 
     def note_start(self, snapshot: Snapshot) -> None:
         """Go on with the earlier run after all, if a process shows that it was resumed."""

@@ -96,7 +96,10 @@ class CounterDeltas:
             seconds += behind
 
         shared_by = process.snapshot.shared_by
+        counters.timed_tokens += new.tokens / shared_by
+        counters.timed_token_seconds += new.token_seconds * process.devices
         if (peak := process.peak_flops_per_second) is not None:
+            counters.timed_capacity_flops += peak * new.flops_seconds
             counters.model_flops += new.flops / shared_by
             counters.padding_flops += new.padding_flops / shared_by
             counters.recompute_flops += new.recompute_flops / shared_by

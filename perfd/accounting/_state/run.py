@@ -1,7 +1,7 @@
 """Holds one run: its processes, its attempts and its counters."""
 
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from itertools import pairwise
 
 from perfd.accounting._evidence_views import Evidence
@@ -24,6 +24,10 @@ from perfd.protocol import Snapshot
 
 _MOST_TAGS = MOST_ATTEMPTS // 2
 _GAP_INTERVALS = 3  # without a snapshot from any rank, after which the fault may be the daemon's
+_MOST_RESTART_TIMES = 32
+
+# Selects the attempts from the first one with this tag, or from the one with this number.
+Since = str | int | None
 
 
 class Run:
@@ -40,6 +44,8 @@ class Run:
         self.kept_evidence: Evidence | None = None  # shown once the run has gone on or restarted
         self.is_provisional = True  # so far, all its processes have been
         self.attempt_number = 0
+        self.launch_began_in = 0  # the first attempt after one that ended on purpose
+        self.restarted_at: deque[float] = deque(maxlen=_MOST_RESTART_TIMES)
         self.least_restarts = 0  # that are known from elsewhere
         self.first_attempt_by_tag: dict[str, int] = {}
         self._limits = limits
@@ -57,6 +63,8 @@ class Run:
         attempt = self._attempt
         if attempt is None or attempt.excludes(process, self._limits):
             if attempt is None or not attempt.reporters or process.started_at >= attempt.started_at:
+                if attempt is not None:
+                    self._note_successor(attempt, process)
                 self._attempt = process.attempt
                 self.attempt_number += 1
                 if attempt is not None and attempt.reporters:
@@ -68,6 +76,21 @@ class Run:
                 return
         process.started_in_attempt = self.attempt_number
         self.update(process)
+
+    def _note_successor(self, attempt: Attempt, process: RankProcess) -> None:
+        """Note whether the process that replaces an attempt begins a new launch, or a restart."""
+        if attempt.has_ended_on_purpose:
+            self.launch_began_in = self.attempt_number + 1
+            is_a_restart = process.snapshot.restarts > 0
+        else:  # processes that do not know their ranks yet also replace each other
+            states = (each.final_state for each in self.in_attempt(self.attempt_number))
+            is_a_restart = bool(attempt.reporters) or "failed" in states
+        if is_a_restart:
+            self.restarted_at.append(process.started_at)
+
+    @property
+    def has_ended_on_purpose(self) -> bool:
+        return self._attempt is not None and self._attempt.has_ended_on_purpose
 
     def _admit_latecomer(self, process: RankProcess) -> None:
         """Add a process that is older than the attempt it clashes with.
@@ -208,19 +231,19 @@ class Run:
     def has_forgotten_some(self) -> bool:
         return bool(self._forgotten)
 
-    def first_attempt(self, tag: str | None) -> int:
-        return 0 if tag is None else self.first_attempt_by_tag.get(tag, 0)
+    def first_attempt(self, tag: Since) -> int:
+        return self.first_attempt_by_tag.get(tag, 0) if isinstance(tag, str) else tag or 0
 
     @property
     def _began_in(self) -> int:
         """The first attempt since an earlier run under this name ended on purpose."""
         return self._attempt.run_began_in if self._attempt else 0
 
-    def redone_steps(self, tag: str | None, restarts: int) -> int | None:
+    def redone_steps(self, tag: Since, restarts: int) -> int | None:
         return self.redone.redone_steps(self.first_attempt(tag), restarts, self._began_in)
 
-    def total(self, now: float, tag: str | None = None) -> Total:
-        """Add up the whole run, or the part since the first attempt that had `tag`."""
+    def total(self, now: float, tag: Since = None) -> Total:
+        """Add up the whole run, or the attempts that `tag` selects."""
         shares = defaultdict(list, {number: [share] for number, share in self._forgotten.items()})
         for process in self.processes.values():
             shares[process.seen_in_attempt].append(

@@ -21,7 +21,7 @@ from perfd.accounting._windows.phase_times import ratios
 from perfd.accounting.views import Loss, Use
 from perfd.protocol import PASSES, PHASES
 
-_LEAST_LOSS_RATIO, _MOST_LOSSES = 0.01, 8
+LEAST_LOSS_RATIO, _MOST_LOSSES = 0.01, 8
 _NO_HOLDUPS = {*PASSES, "communication", "bubble"}
 _SOME = 0.5  # of a process. Counts are floats, and are subtracted too
 
@@ -154,6 +154,6 @@ def losses(
             advice=WAITING_ADVICE[main_delay] if name == "waiting" else cause_of(name).advice,
         )
         for name, seconds in sorted(lost.items(), key=lambda each: -each[1])
-        if 0 < _LEAST_LOSS_RATIO * whole <= seconds < whole
+        if 0 < LEAST_LOSS_RATIO * whole <= seconds < whole
     ]
     return tuple(found[:_MOST_LOSSES])

@@ -2,13 +2,14 @@
 
 import copy
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from perfd.accounting._incremental import Incremental
 from perfd.accounting._kinds import KINDS
 from perfd.accounting._state.attempts import RankProcess
 from perfd.accounting._state.roster import Roster, roster_of
-from perfd.accounting._state.run import Run
+from perfd.accounting._state.run import Run, Since
 from perfd.accounting._state.totals import Total
 from perfd.accounting._summary.comparable import compared_ranks
 from perfd.accounting._summary.evidence import evidence_fields
@@ -32,7 +33,7 @@ def build_run_view(
     run: Run,
     now: float,
     unix_offset: float,
-    tag: str | None = None,
+    tag: Since = None,
     *,
     with_ranks: bool = True,
     errors: DetectorErrors = _LOGGED_ONLY,
@@ -49,8 +50,10 @@ def build_run_view(
     yield
 
     live, overall = live_and_overall(roster, total, withheld)
-    fields = _devices(roster) | _progress(roster, live, withheld) | _snapshots(roster, now)
-    fields |= _totals(roster, total, lifetime, withheld)
+    fields = _devices(roster) | _progress(roster, live, withheld)
+    fields |= _snapshots(roster, now, unix_offset) | _totals(roster, total, lifetime, withheld)
+    if fields["trained_tokens"] is not None:
+        overall = replace(overall, processed_tokens=round(total.sums.trained_tokens))
     yield from _summarize_steps(roster)
 
     facts = RunFacts(roster, now, (live.rates if roster.live else overall).mfu_ratio)
@@ -90,6 +93,7 @@ def _devices(roster: Roster) -> Fields:
     one_peak = peak and peak / sum(each.devices for each in processes)
     sources = [source for each in processes if (source := each.snapshot.flops_source)]
     return {
+        "world_size": processes[0].snapshot.world_size,
         "world_devices": world_devices,
         "coverage_ratio": min(local_devices / world_devices, 1.0),
         "device": _common(each.device_peak.device or "unknown" for each in processes),
@@ -109,13 +113,17 @@ def _devices(roster: Roster) -> Fields:
     }
 
 
-def _snapshots(roster: Roster, now: float) -> Fields:
+def _snapshots(roster: Roster, now: float, unix_offset: float) -> Fields:
     """Say when the ranks last sent snapshots. The rules use it to see who stopped first."""
     processes = roster.reporting_ranks
     due = [p.last_seen + p.snapshot.interval_seconds for p in processes if not p.final_state]
+    last_seen = max(process.last_seen for process in processes)
+    reports = (p.reported_at + unix_offset for p in processes if p.has_reported)
     return {
         "complete": all(process.has_ended for process in processes),
-        "snapshot_age_seconds": max(now - max(process.last_seen for process in processes), 0),
+        "last_step_time_seconds": max(reports, default=None),
+        "last_seen_time_seconds": last_seen + unix_offset,
+        "snapshot_age_seconds": max(now - last_seen, 0),
         "overdue_seconds": max(now - min(due), 0) if due else None,
     }
 

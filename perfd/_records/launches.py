@@ -1,0 +1,106 @@
+"""Finds the records that belong to one launch, and says what state a record is in."""
+
+import os
+import socket
+from collections import defaultdict
+from collections.abc import Iterable
+
+from perfd._records import Json
+from perfd._records.ranks import count_in, have_a_rank_in_common
+from perfd._records.summary import ENDED
+
+DID_NOT_END = "did_not_end"
+_FRESH_SECONDS = 120.0  # a live record is saved four times in this time
+
+
+def state_of(record: Json, now: float) -> str:
+    """Return the run's state, or DID_NOT_END if nothing keeps its record up to date any more."""
+    state: str = record["summary"]["state"] if record["summary"] else "starting"
+    if record["exit_code"] is not None and state not in (*ENDED, "silent"):
+        return "failed" if record["exit_code"] else "exited"
+    if record["ended"] or record["end_time"] is not None or _is_being_written(record, now):
+        return state
+    return DID_NOT_END
+
+
+def _is_being_written(record: Json, now: float) -> bool:
+    if now - record["update_time"] > _FRESH_SECONDS:
+        return False
+    if os.name == "posix" and record["host"] == socket.gethostname():
+        try:
+            os.kill(record["pid"], 0)  # signal 0 only checks that the process exists
+        except OSError as error:
+            return isinstance(error, PermissionError)
+    return True
+
+
+def last_time(record: Json) -> float:
+    return float(record["end_time"] or record["update_time"])
+
+
+def name_of(record: Json) -> str | None:
+    return str(record["summary"]["run"]) if record["summary"] else None
+
+
+def launches_of(records: Iterable[Json]) -> list[list[Json]]:
+    """Group records by their launch, in the order of each launch's first record."""
+    launches: list[list[Json]] = []
+    by_name: defaultdict[str | None, list[list[Json]]] = defaultdict(list)
+    for record in records:
+        if record["summary"] is None or record["start_time"] is None:
+            launches.append([record])
+            continue
+        named = by_name[name_of(record)]
+        launch = next((each for each in reversed(named) if _belongs_to(record, each)), None)
+        if launch is None:
+            named.append(launch := [])
+            launches.append(launch)
+        launch.append(record)
+    return launches
+
+
+def _belongs_to(record: Json, launch: list[Json]) -> bool:
+    is_at_that_time = any(_ran_together(record, other) for other in launch)
+    return is_at_that_time and not any(_is_another_job(record, other) for other in launch)
+
+
+def _ran_together(one: Json, other: Json) -> bool:
+    both = min(last_time(one), last_time(other)) - max(one["start_time"], other["start_time"])
+    shorter = min(last_time(each) - each["start_time"] for each in (one, other))
+    has_their_size = one["summary"]["world_size"] == other["summary"]["world_size"]
+    return bool(has_their_size and both >= shorter / 2)
+
+
+def _is_another_job(one: Json, other: Json) -> bool:
+    """Two jobs may have one name. But two records may also show the same ranks of one job.
+
+    That is so for a daemon's record beside that of `perfd run`, and for nodes that share a daemon.
+    """
+    if one["id"] == other["id"]:
+        return False
+    if not have_a_rank_in_common(one["reporting_ranks"], other["reporting_ranks"]):
+        return False
+    are_two_commands = one["command"] and other["command"] and one["host"] == other["host"]
+    return bool(are_two_commands) or not set(one["rank_hosts"]) & set(other["rank_hosts"])
+
+
+def without_repeats(launch: list[Json]) -> list[Json]:
+    """Choose records that cover as many ranks as they can, and each rank only once."""
+
+    def worth(record: Json) -> tuple[object, ...]:
+        is_a_commands = record["command"] is not None
+        return (
+            count_in(record["reporting_ranks"]),
+            record["ended"],
+            is_a_commands,
+            last_time(record),
+        )
+
+    first, *others = sorted(launch, key=worth, reverse=True) if len(launch) > 1 else launch
+    chosen, covered = [first], list(first["reporting_ranks"])
+    for record in others:
+        ranges = record["reporting_ranks"]
+        if ranges and not have_a_rank_in_common(ranges, covered):
+            chosen.append(record)
+            covered += ranges
+    return sorted(chosen, key=lambda record: record["reporting_ranks"][:1])

@@ -1,0 +1,60 @@
+"""Makes a record's table of ranks, and the list of the ranks that it covers."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+from perfd._records import Json
+
+MOST_RANKS = 1024  # rows in a record. The worst are kept
+
+
+def row_of(rank: Json, earlier: Json | None) -> Json:
+    """Return a rank's row. A rank that has ended keeps the speed that it last had."""
+    phases = rank.get("phase_ratio") or {}
+    speed = earlier["seconds_per_flop"] if earlier and earlier["host"] == rank["host"] else None
+    return {
+        **{key: rank[key] for key in ("rank", "host", "state", "step", "findings")},
+        "seconds_per_flop": rank["recent"]["compute_seconds_per_flop"] or speed,
+        "data_ratio": phases.get("data", rank["recent"]["data_ratio"]),
+        "communication_ratio": phases.get("communication"),
+    }
+
+
+def with_relative_speeds(rows: Sequence[Json]) -> list[Json]:
+    """Add each rank's time per FLOP, divided by the median rank's."""
+    speeds = [row["seconds_per_flop"] for row in rows if row["seconds_per_flop"]]
+    median = statistics.median_low(speeds) if len(speeds) > 1 else None
+    return [
+        row | {"seconds_per_flop_to_median_ratio": speed / median if speed and median else None}
+        for row in rows
+        for speed in [row["seconds_per_flop"]]
+    ]
+
+
+def worst_first(rows: Sequence[Json]) -> list[Json]:
+    def badness(row: Json) -> tuple[bool, bool, float]:
+        is_down = row["state"] in ("failed", "silent")
+        return not row["findings"], not is_down, -(row["seconds_per_flop_to_median_ratio"] or 0)
+
+    return sorted(rows, key=badness)
+
+
+def as_ranges(numbers: Iterable[int]) -> list[list[int]]:
+    """Write numbers as pairs of a first and a last one: 0, 1, 2, 5 is [[0, 2], [5, 5]]."""
+    ranges: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if ranges and ranges[-1][1] == number - 1:
+            ranges[-1][1] = number
+        else:
+            ranges.append([number, number])
+    return ranges
+
+
+def count_in(ranges: Sequence[Sequence[int]]) -> int:
+    return sum(last - first + 1 for first, last in ranges)
+
+
+def have_a_rank_in_common(one: Sequence[Sequence[int]], other: Sequence[Sequence[int]]) -> bool:
+    ordered = sorted(map(tuple, (*one, *other)))
+    return any(later[0] <= earlier[1] for earlier, later in pairwise(ordered))

@@ -1,0 +1,180 @@
+"""Defines the stored formats: a record, and the summary of `perfd run`.
+
+Within a version, keys are only added. So each key that a released file lacks has a default.
+"""
+
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Amount = Annotated[float, Field(ge=0, le=1e60)]
+Count = Annotated[int, Field(ge=0, le=10**60)]
+Time = Annotated[float, Field(ge=-1e10, le=1e11)]  # Unix time
+Shares = dict[str, Annotated[float, Field(ge=-1e-6, le=1e60)]]  # rounding may go below 0
+
+
+class _Model(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class Finding(_Model):
+    kind: str
+    rank: Count | None = None
+    message: str
+    cause: str | None = None
+    step_time_ratio: float | None = None
+    explains: list[str] = []
+
+
+class Loss(_Model):
+    cause: str
+    time_ratio: Amount
+    mfu_ratio: Amount | None
+    advice: str
+
+
+class Frame(_Model):
+    file: str
+    line: Count
+    function: str
+    library: bool
+
+
+class Stack(_Model):
+    thread: str
+    frames: list[Frame]
+    omitted: Count
+    omitted_at: Count
+
+
+class RankGroup(_Model):
+    title: str
+    ranks: list[Count]
+    host: str
+    pid: Count | None
+    collective: str | None
+    exception: str | None
+    threads: list[Stack]
+
+
+class Evidence(_Model):
+    kind: str
+    message: str
+    ranks: list[Count]
+    step: Count | None
+    time: Time
+    earlier: bool
+    failures: list[RankGroup]
+    stacks: list[RankGroup]
+    omitted_ranks: Count
+    memory_bytes: Shares | None
+
+
+class Run(_Model):
+    """One entry of a summary's `runs`."""
+
+    run: str
+    state: str
+    complete: bool = True
+    simulated: bool | None = None
+    step: Count | None
+    mfu_ratio: Amount | None
+    hfu_ratio: Amount | None = None
+    update_mfu_ratio: Amount | None = None
+    tokens_per_second: Amount | None
+    tokens_per_second_per_device: Amount | None = None
+    tokens_per_second_without_checkpoints: Amount | None = None
+    tokens_per_day: Amount | None = None
+    samples_per_second: Amount | None = None
+    model_flops_per_second: Amount | None = None
+    step_seconds: Amount | None = None
+    padding_ratio: Amount | None = None
+    peak_share_ratio: Shares | None = None
+    phase_ratio: Shares | None = None
+    unused_ratio: Shares | None = None
+    losses: list[Loss] = []
+    seconds: float = Field(le=1e12)
+    energy_joules: Amount | None = None
+    tokens_per_joule: Amount | None = None
+    processed_tokens: Count | None = None
+    trained_tokens: Count | None = None
+    trained_flops: Amount | None = None
+    trained_estimated: bool = False
+    world_size: Count | None = None
+    world_devices: Count = Field(ge=1)
+    device_hours: Amount | None = None
+    device: str
+    precision: str
+    attention: str | None = None
+    peak_source: str
+    flops_source: str | None = None
+    device_peak_flops_per_second: Amount | None
+    goodput_ratio: Amount | None = None
+    lifetime_seconds: Shares | None = None
+    restarts: Count = 0
+    redone_steps: Count | None = None
+    compared_ranks: Count | None = None
+    findings: list[Finding] = []
+    earlier_findings: list[Finding] = []
+    evidence: Evidence | None = None
+    absent: dict[str, str] = {}
+
+
+class Summary(_Model):
+    exit_code: int
+    wall_seconds: float = Field(ge=0, le=1e12)
+    runs: list[Run]
+
+
+class Point(_Model):
+    time: Time
+    mfu_ratio: Amount | None
+    tokens_per_second: Amount | None
+
+
+class History(_Model):
+    interval_seconds: int = Field(ge=1, le=10**10)
+    points: list[Point]
+
+
+class Event(_Model):
+    time: Time
+    end_time: Time | None
+    kind: str
+    rank: Count | None
+    step: Count | None
+    message: str
+
+
+class Rank(_Model):
+    rank: Count
+    host: str
+    state: str
+    step: Count | None
+    seconds_per_flop: Amount | None
+    seconds_per_flop_to_median_ratio: Amount | None
+    data_ratio: Amount | None
+    communication_ratio: Amount | None
+    findings: list[str]
+
+
+class Record(_Model):
+    id: str
+    perfd_version: str
+    host: str
+    pid: int = Field(ge=1, lt=2**31)
+    command: list[str] | None
+    start_time: Time
+    update_time: Time
+    end_time: Time | None
+    ended: bool
+    exit_code: int | None
+    summary: Run | None
+    rank_hosts: list[str]
+    reporting_ranks: list[tuple[Count, Count]]
+    dropped_counts: bool
+    history: History
+    events: list[Event]
+    omitted_events: Count
+    ranks: list[Rank]
+    omitted_ranks: Count

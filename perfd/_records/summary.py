@@ -1,0 +1,49 @@
+"""Chooses a run's summary from the daemon's view of it. `perfd run` and records share it."""
+
+from collections.abc import Sequence
+
+from perfd._records import Json
+
+SUMMARY_VERSION = 1
+ENDED_ON_PURPOSE = ("finished", "exited", "cancelled")
+ENDED = (*ENDED_ON_PURPOSE, "failed")
+
+_FROM_VIEW = (
+    "simulated",
+    "step",
+    "trained_tokens",
+    "trained_flops",
+    "trained_estimated",
+    "world_size",
+    "world_devices",
+    "device",
+    "precision",
+    "attention",
+    "peak_source",
+    "flops_source",
+    "device_peak_flops_per_second",
+    "goodput_ratio",
+    "lifetime_seconds",
+    "restarts",
+    "redone_steps",
+    "compared_ranks",
+    "findings",
+    "evidence",
+)
+
+
+def summary_of(view: Json, earlier_findings: Sequence[Json], device_seconds: float) -> Json:
+    """Return one entry of a summary's `runs`. The rates in it are the daemon's."""
+    return {
+        "run": view["run"],
+        "state": view["state"],
+        "complete": view.get("complete", view["state"] in ENDED and not view["local_devices"]),
+        **view["overall"],
+        **{key: view.get(key) for key in _FROM_VIEW},  # a daemon may be older than we are
+        "device_hours": device_seconds / 3600,
+        "earlier_findings": list(earlier_findings),
+        "absent": {
+            **view["overall"]["absent"],
+            **{key: why for key, why in view["absent"].items() if key in _FROM_VIEW},
+        },
+    }

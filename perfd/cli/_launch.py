@@ -1,0 +1,86 @@
+"""Keeps the journals of a command's runs, saves their records, and makes the summary."""
+
+import time
+
+from perfd._records import Json
+from perfd._records.folder import Writer
+from perfd._records.journal import Header, Journal
+from perfd._records.summary import ENDED, SUMMARY_VERSION
+
+
+class Launch:
+    """A command with one run gives it all of its time. In a sweep, each run has only its own.
+
+    The first record is saved before any run reports. The first run takes that record over.
+    """
+
+    def __init__(self, command: list[str], writer: Writer | None) -> None:
+        self.journals: dict[str, Journal] = {}
+        self._writer = writer
+        self._started_at = time.monotonic()
+        self._header = Header(time.time(), command=command)
+        self._ids: dict[str, str] = {}  # of the records, by run
+        self._before_any_run = Journal()
+        self._last_runs: set[str] = set()  # that the latest look has shown
+
+    def start(self) -> None:
+        """Note that the command starts now, and save the first record."""
+        self._started_at, self._header.start_time = time.monotonic(), time.time()
+        self.save()
+
+    def add(self, views: dict[str, Json], now: float) -> None:
+        """Take the runs of one look, by name. `now` is the daemon's time."""
+        # A process may change its run's name before its first step, or end without one.
+        for name in self._last_runs - views.keys():
+            if not self.journals[name].has_news:
+                del self.journals[name]
+        self._last_runs = set(views)
+        for name, view in views.items():
+            self.journals.setdefault(name, Journal()).add(view, now)
+
+    def end(self, exit_code: int, ended_at: float) -> None:
+        """`ended_at` is a reading of time.monotonic()."""
+        self._header.end_time = self._header.start_time + ended_at - self._started_at
+        self._header.exit_code = exit_code
+        self.save()
+
+    def save(self) -> None:
+        now = time.time()
+        for journal, header in self._runs() or [(self._before_any_run, self._header)]:
+            if self._writer and journal.is_due(now, header):
+                self._writer.save(journal.record(header, now))
+
+    def summary(self) -> Json:
+        """Return the JSON of `--summary`, once the command has ended."""
+        runs = [
+            journal.summary((header.end_time or 0) - header.start_time)
+            for journal, header in self._runs()
+        ]
+        return {
+            "version": SUMMARY_VERSION,
+            "exit_code": self._header.exit_code,
+            "wall_seconds": round((self._header.end_time or 0) - self._header.start_time, 3),
+            "device_hours": sum(run["device_hours"] for run in runs if run),
+            "runs": runs,
+        }
+
+    def record_id(self, name: str) -> str:
+        return self._ids[name]
+
+    def _runs(self) -> list[tuple[Journal, Header]]:
+        runs = {name: journal for name, journal in self.journals.items() if journal.has_news}
+        if len(runs) == 1:
+            self._ids = dict.fromkeys(runs, self._header.id)
+            return [(journal, self._header) for journal in runs.values()]
+        return [(journal, self._own_header(name, journal)) for name, journal in runs.items()]
+
+    def _own_header(self, name: str, journal: Journal) -> Header:
+        if name not in self._ids:
+            self._ids[name] = Header(0).id if self._ids else self._header.id
+        header = Header(journal.start_time, self._ids[name], self._header.command)
+        view = journal.view or {}
+        if not view["local_devices"] and view["state"] in ENDED:
+            header.end_time = journal.seen_at
+        elif self._header.end_time is not None:
+            header.end_time, header.exit_code = journal.seen_at, self._header.exit_code
+        return header

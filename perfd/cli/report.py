@@ -1,0 +1,54 @@
+"""Explain a stored run: what happened, where the peak went, and what it cost."""
+
+import argparse
+import json
+import time
+from pathlib import Path
+
+from perfd._records.report import report_of
+from perfd.cli._arguments import within
+from perfd.cli._messages import CommandError, print_lines, say
+from perfd.cli._report_text import report_lines
+from perfd.cli._stored import Store, add_folder_flag
+from perfd.protocol import printable
+from perfd.server._page_files import standalone_report
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "runs",
+        nargs="*",
+        metavar="RUN|FILE",
+        help="a run's name or id, or files of records or summaries (default: the latest run)",
+    )
+    add(
+        "--price",
+        type=within(0, 1e9, float),
+        metavar="PER_DEVICE_HOUR",
+        help="the price of one device for one hour, in any currency",
+    )
+    add("--json", action="store_true", help="print JSON")
+    add("--html", metavar="FILE", help="write the report as one HTML file, and print no text")
+    add_folder_flag(parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    launches = Store(arguments.records).find(arguments.runs)
+    report = report_of(launches, arguments.price, time.time())
+    if arguments.html is not None:
+        path = Path(arguments.html)
+        sources = {Path(name).resolve() for run in report["runs"] for name in run["files"]}
+        if path.resolve() in sources or path.suffix == ".json":
+            raise CommandError(f"--html needs the name of the file to write, and not {path}")
+        text = "\n".join(map(printable, report_lines(report)))
+        try:
+            path.write_text(standalone_report(report, text), encoding="utf-8")
+        except OSError as error:
+            raise CommandError(f"cannot write to {path}: {error.strerror}") from None
+        say(f"wrote {path}")
+    if arguments.json:
+        print_lines([json.dumps(report)])
+    elif arguments.html is None:
+        print_lines(report_lines(report))
+    return 0

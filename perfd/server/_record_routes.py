@@ -1,0 +1,42 @@
+"""Defines the routes that show the daemon's records."""
+
+import json
+from typing import Annotated, Any
+
+from fastapi import FastAPI, Query, Request, Response
+
+from perfd._records.report import launch_report
+from perfd._records.withholding import without_evidence
+from perfd.protocol import RECORDS_PATH
+from perfd.server._past_runs import NO_WRITER
+from perfd.server._recorder import Recorder
+from perfd.server.receiving import Receiver
+from perfd.server.replies import Problem, Records, as_json
+
+_JSON = "application/json"
+
+
+def add_to(app: FastAPI, recorder: Recorder, receiver: Receiver) -> None:
+    @app.get(RECORDS_PATH, response_model=Records)
+    async def get_records(
+        run: Annotated[str | None, Query(description="Only the runs with this name.")] = None,
+    ) -> Response:
+        """The daemon's current and past runs in brief, as `perfd runs --json` has them."""
+        records = Records(current=recorder.current(run), past=recorder.past.briefs(run))
+        return Response(as_json(records), media_type=_JSON)
+
+    @app.get(
+        RECORDS_PATH + "/{record_id}",
+        response_model=dict[str, Any],
+        responses={404: {"model": Problem, "description": "The daemon has no such record."}},
+    )
+    async def get_record(request: Request, record_id: str) -> Response:
+        """One run's report, as an entry of `runs` in `perfd report --json`."""
+        if (record := recorder.record(record_id)) is None:
+            problem = Problem(detail="this daemon has no such record; `perfd runs` may have it")
+            return Response(as_json(problem), 404, media_type=_JSON)
+        headers, own = dict(request.headers.raw), request.scope.get("server")
+        if refused := receiver.evidence_refusal(request.client, headers, own):
+            record = without_evidence(record, refused.detail)
+        now = NO_WRITER if record_id in recorder.past else record["update_time"]
+        return Response(json.dumps(launch_report([record], None, now)), media_type=_JSON)
