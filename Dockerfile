@@ -13,6 +13,8 @@ RUN chmod -R a+rX /opt/perfd
 
 FROM ${BASE}
 COPY --from=build /opt/perfd /opt/perfd
+# For --records. A volume that is mounted here takes this folder's owner.
+RUN install -d -o 65534 -g 65534 /var/lib/perfd
 ENV PATH=/opt/perfd/bin:$PATH \
     PERFD_LISTEN=0.0.0.0:9473 \
     NVIDIA_VISIBLE_DEVICES=all \

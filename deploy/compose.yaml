@@ -21,7 +21,12 @@ services:
     profiles: [gpu]
     network_mode: host # trainers on this machine write over loopback
     restart: unless-stopped
-    environment: [PERFD_TOKEN, PERFD_ALLOW_FROM, "PERFD_MAX_MEMORY=${PERFD_MAX_MEMORY:-512Mi}"]
+    environment:
+      - PERFD_TOKEN
+      - PERFD_ALLOW_FROM
+      - PERFD_MAX_MEMORY=${PERFD_MAX_MEMORY:-512Mi}
+      - PERFD_RECORDS=/var/lib/perfd
+    volumes: ["records:/var/lib/perfd"]
     deploy:
       resources:
         reservations:
@@ -89,6 +94,7 @@ services:
       - grafana:/var/lib/grafana
 
 volumes:
+  records:
   prometheus:
   grafana:
   history:

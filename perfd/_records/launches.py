@@ -3,7 +3,7 @@
 import os
 import socket
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from perfd._records import Json
 from perfd._records.ranks import count_in, have_a_rank_in_common
@@ -11,6 +11,7 @@ from perfd._records.summary import ENDED
 
 DID_NOT_END = "did_not_end"
 _FRESH_SECONDS = 120.0  # a live record is saved four times in this time
+_WHOLE_RATIO, _LAG_SECONDS = 0.95, 30.0  # of the longest record, and less than that
 
 
 def state_of(record: Json, now: float) -> str:
@@ -44,19 +45,24 @@ def name_of(record: Json) -> str | None:
 
 def launches_of(records: Iterable[Json]) -> list[list[Json]]:
     """Group records by their launch, in the order of each launch's first record."""
-    launches: list[list[Json]] = []
+    given = list(records)
+    places = {id(record): place for place, record in enumerate(given)}
+    launches = [[each] for each in given if each["summary"] is None or each["start_time"] is None]
     by_name: defaultdict[str | None, list[list[Json]]] = defaultdict(list)
-    for record in records:
-        if record["summary"] is None or record["start_time"] is None:
-            launches.append([record])
-            continue
+    timed = (each for each in given if each["summary"] and each["start_time"] is not None)
+    # The longest come first, because they link the parts of a node that was lost for a while.
+    for record in sorted(timed, key=_seconds, reverse=True):
         named = by_name[name_of(record)]
-        launch = next((each for each in reversed(named) if _belongs_to(record, each)), None)
+        launch = next((each for each in named if _belongs_to(record, each)), None)
         if launch is None:
             named.append(launch := [])
             launches.append(launch)
         launch.append(record)
-    return launches
+    return sorted(launches, key=lambda launch: min(places[id(record)] for record in launch))
+
+
+def _seconds(record: Json) -> float:
+    return last_time(record) - float(record["start_time"])
 
 
 def _belongs_to(record: Json, launch: list[Json]) -> bool:
@@ -66,7 +72,7 @@ def _belongs_to(record: Json, launch: list[Json]) -> bool:
 
 def _ran_together(one: Json, other: Json) -> bool:
     both = min(last_time(one), last_time(other)) - max(one["start_time"], other["start_time"])
-    shorter = min(last_time(each) - each["start_time"] for each in (one, other))
+    shorter = min(_seconds(one), _seconds(other))
     has_their_size = one["summary"]["world_size"] == other["summary"]["world_size"]
     return bool(has_their_size and both >= shorter / 2)
 
@@ -84,23 +90,26 @@ def _is_another_job(one: Json, other: Json) -> bool:
     return bool(are_two_commands) or not set(one["rank_hosts"]) & set(other["rank_hosts"])
 
 
-def without_repeats(launch: list[Json]) -> list[Json]:
-    """Choose records that cover as many ranks as they can, and each rank only once."""
+def without_repeats(launch: Sequence[Json]) -> list[Json]:
+    """Choose records that cover as many ranks as they can, and each rank only once.
 
-    def worth(record: Json) -> tuple[object, ...]:
-        is_a_commands = record["command"] is not None
-        return (
-            count_in(record["reporting_ranks"]),
-            record["ended"],
-            is_a_commands,
-            last_time(record),
-        )
+    A record that has missed much of the launch is left out, since its figures are of another time.
+    """
+    if len(launch) == 1:
+        return [*launch]
 
-    first, *others = sorted(launch, key=worth, reverse=True) if len(launch) > 1 else launch
+    def worth(record: Json) -> tuple[int, bool, bool, float]:
+        ranks, has_command = count_in(record["reporting_ranks"]), record["command"] is not None
+        return ranks, record["ended"], has_command, last_time(record)
+
+    longest = max(record["summary"]["seconds"] for record in launch)
+    least = _WHOLE_RATIO * longest - _LAG_SECONDS
+    whole = (record for record in launch if record["summary"]["seconds"] >= least)
+    first, *others = sorted(whole, key=worth, reverse=True)
     chosen, covered = [first], list(first["reporting_ranks"])
     for record in others:
         ranges = record["reporting_ranks"]
         if ranges and not have_a_rank_in_common(ranges, covered):
             chosen.append(record)
             covered += ranges
-    return sorted(chosen, key=lambda record: record["reporting_ranks"][:1])
+    return sorted(chosen, key=lambda record: [first for first, _ in record["reporting_ranks"]])

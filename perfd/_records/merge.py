@@ -12,7 +12,7 @@ _SAME_EVENT_SECONDS = 30.0
 
 def merged(launch: Sequence[Json]) -> Json:
     """Return one record of the whole launch."""
-    parts = without_repeats(list(launch))
+    parts = without_repeats(launch)
     if len(launch) == 1:
         return parts[0]
     # A record that repeats others' ranks may have seen more, such as before a daemon's restart.
@@ -70,4 +70,12 @@ def _events(launch: Sequence[Json]) -> Json:
             kept["end_time"] = max(
                 filter(None, (kept["end_time"], event["end_time"])), default=None
             )
+    pauses = [event for event in events if event["kind"] == "pause"]
+    events = [event for event in events if not any(_is_a_wait_for(p, event) for p in pauses)]
     return {"events": events, "omitted_events": max(each["omitted_events"] for each in launch)}
+
+
+def _is_a_wait_for(pause: Json, event: Json) -> bool:
+    """Often only rank 0 marks a save. To the other nodes, it looks like a stall."""
+    times = ((each[key] or each["time"] for each in (pause, event)) for key in ("time", "end_time"))
+    return event["kind"] == "stall" and all(abs(a - b) <= _SAME_EVENT_SECONDS for a, b in times)

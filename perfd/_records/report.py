@@ -58,7 +58,7 @@ def brief_of(record: Json, state: str) -> Json:
 
 def launch_report(launch: Sequence[Json], price: float | None, now: float) -> Json:
     """Return one entry of a report's `runs`. If nothing was reported, its `run` is None."""
-    record, parts = merged(launch), without_repeats(list(launch))
+    record, parts = merged(launch), without_repeats(launch)
     state = min((state_of(part, now) for part in parts), key=worst_first)
     summary, brief = record["summary"] or {}, brief_of(record, state)
     report = {
@@ -111,8 +111,8 @@ def _notes(report: Json, record: Json, nodes: int) -> Iterator[str]:
     covered, world = count_in(record["reporting_ranks"]), report["world_size"] or 0
     if 0 < covered < world and report["trained_estimated"]:
         yield (
-            f"These figures are scaled from {covered:,} of the run's {world:,} ranks. For the "
-            "whole run, give `perfd report` the records of all its nodes."
+            f"These figures are scaled from {covered:,} of the run's {world:,} ranks. Exact "
+            "figures need a whole record from each of its nodes."
         )
     if nodes > 1:
         yield f"This report merges {nodes:,} records. Each finding comes from one of them."

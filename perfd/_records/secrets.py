@@ -17,11 +17,11 @@ _ASSIGNMENT = re.compile(rf"^[^\s=?/]*{_NAME}=(?P<secret>.+)$", re.IGNORECASE | 
 _PATTERNS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
-        r"\b(?:bearer|basic) +(?P<secret>[\w.~+/=-]{6,})",
+        r"(?:\bbearer|: *basic) +(?P<secret>[\w.~+/=-]{6,})",
         r"://(?P<secret>[^/\s]+)@",
         rf"""{_NAME}\\?["']?\s*(?:=|:(?!//))\s*{_VALUE}""",
         rf"(?<!\S)-[\w.-]*?{_NAME} +(?!--){_VALUE}",
-        r"\blogin +(?:-\S+ +)*(?P<secret>\w[\w-]{19,})",
+        r"\blogin +(?:-\S+ +)*(?P<secret>\w[\w.-]{19,})",
         # The prefixes of Hugging Face, OpenAI, GitHub, GitLab, Slack, W&B, NVIDIA, AWS and Google.
         r"(?<![\w/-])(?P<secret>(?-i:hf_[A-Za-z0-9]{20,}|(?:sk-|gh[pousr]_|github_pat_|glpat-"
         r"|xox[abprs]-|wandb_v1_|nvapi-|AKIA|ASIA|AIza)[\w-]{16,}|eyJ[\w-]+\.[\w-]+\.[\w-]+))",

@@ -3,10 +3,14 @@
 from collections.abc import Iterator
 
 from perfd._records import Json
+from perfd.accounting._kinds import FAILED_RANK, HUNG_RANK
+from perfd.accounting._summary.evidence import CAUSE_KINDS
 
 MOST_EVENTS = 200
 _FIRST_KEPT = 20  # how a run began is worth more than the same trouble for the 100th time
 _SAME_EVENT_SECONDS = 120.0  # a finding that comes back within this time goes on
+_SETTLING_SECONDS = 120.0
+_LATE_SECONDS = 120.0  # of training before the first view, as after a restart of the daemon
 _SHORTEST_PAUSE_SECONDS = 10.0
 _CLOCK_SECONDS = 1.0  # by which two estimates of a process's start may differ
 _PAUSES = {
@@ -25,11 +29,15 @@ class Timeline:
         self._events: list[Json] = []
         self._lasting: dict[Key, Json] = {}  # the events that still hold
         self._omitted = 0
+        self._evidence_time: float | None = None
 
     def add(self, earlier: Json | None, view: Json, now: float) -> None:
         """Take the next view, with the run's `stages`. `now` is when the view was made."""
         seen_at = view.get("last_seen_time_seconds") or now
         has_restarted = earlier is not None and self._note_restart(earlier, view)
+        if earlier is None and view["overall"]["seconds"] > _LATE_SECONDS:
+            message = "The record begins here. The totals cover the time before it too."
+            self._append("recording", seen_at, message, view)
         holding = {key: (since, text) for key, since, text in _conditions(earlier, view, seen_at)}
         for key in list(self._lasting):
             if key not in holding or has_restarted:
@@ -37,10 +45,13 @@ class Timeline:
         for key, (since, message) in holding.items():
             event = self._lasting.get(key) or self._open(key, since, message, view)
             event["end_time"] = max(seen_at, event["time"])
-            if key[0] != "pause":
+            # A finding's last sentences have the figures of a fault that fades.
+            if seen_at - event["time"] < _SETTLING_SECONDS and message != _PAUSES["other"]:
                 event["message"] = message
         if earlier is None or earlier["state"] != view["state"] or has_restarted:
             self._note_state(view, seen_at)
+        if (evidence := view.get("evidence")) and evidence["earlier"]:
+            self._note_evidence(evidence)
         self._trim()
 
     def _note_restart(self, earlier: Json, view: Json) -> bool:
@@ -59,13 +70,28 @@ class Timeline:
         if view["state"] == "silent":
             message = "One rank or more stopped reporting. It was killed, or lost its daemon."
             self._append("silent", seen_at, message, view)
-        elif view["state"] == "failed" and not view["findings"]:
+        elif view["state"] == "failed" and not any(
+            kind in CAUSE_KINDS for kind, _ in self._lasting
+        ):
             self._append("failed", seen_at, "The run failed.", view)
+
+    def _note_evidence(self, evidence: Json) -> None:
+        """Add a hang or a crash that has no event yet. A run may restart between two views."""
+        if evidence["time"] == self._evidence_time:
+            return
+        self._evidence_time = time = evidence["time"]
+        causes = (event for event in self._events if event["kind"] in CAUSE_KINDS)
+        if not any(
+            (event["end_time"] or event["time"]) >= time - _CLOCK_SECONDS for event in causes
+        ):
+            kind = HUNG_RANK if evidence["kind"] == "hang" else FAILED_RANK
+            rank = next(iter(evidence["ranks"]), None)
+            self._append(kind.name, time, evidence["message"], evidence, rank)
 
     def _open(self, key: Key, since: float, message: str, view: Json) -> Json:
         kind, which = key
         rank = which if isinstance(which, int) else None
-        is_recurring = kind not in ("pause", "stall", "stage", "failed_rank", "hung_rank")
+        is_recurring = kind not in ("pause", "stall", "stage", *CAUSE_KINDS)
         recent = (
             event
             for event in reversed(self._events)

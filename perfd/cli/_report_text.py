@@ -1,5 +1,6 @@
 """Writes the JSON of `perfd report` as lines of text. The caller makes each line printable."""
 
+import math
 import shlex
 from collections.abc import Iterator
 
@@ -157,8 +158,7 @@ def _cause_lines(run: Json) -> list[str]:
         (
             _CAUSE_NAMES.get(cause["cause"], cause["cause"]),
             or_dash("{:.1%}".format, cause["peak_ratio"]),
-            figure(cause["device_hours"]),
-            or_dash(money, cause["cost"]),
+            *(_part_of(run[key], cause[key]) for key in ("device_hours", "cost")),
         )
         for cause in run["causes"]
         if cause["device_hours"] >= _LEAST_SHOWN_RATIO * run["device_hours"]
@@ -166,6 +166,13 @@ def _cause_lines(run: Json) -> list[str]:
     table = [("cause", "of the peak", "device-hours", "cost"), *rows]
     shown = [0, *[1] * bool(run["peak_share_ratio"]), 2, *[3] * (run["cost"] is not None)]
     return columns([[row[n] for n in shown] for row in table], "<>>>") if rows else []
+
+
+def _part_of(total: float | None, part: float) -> str:
+    """Give a column the decimals that its total needs for four digits."""
+    return (
+        f"{part:,.{max(3 - math.floor(math.log10(total or 1)), 0)}f}" if total is not None else ""
+    )
 
 
 def _earlier_lines(run: Json) -> list[str]:

@@ -9,6 +9,7 @@ import subprocess
 import pytest
 
 from perfd.cli import _watcher
+from perfd.cli._launch import Launch
 from perfd.cli.run import _report_ending
 from perfd.client._transport import Connection
 from tests.support.processes import PERFD, environment, python_command, request, wait_for
@@ -114,7 +115,7 @@ def test_an_ending_is_under_the_write_rule_and_is_checked(serve):
 def test_200_finished_trials_add_nothing_to_the_log(serve, tmp_path):
     daemon, log = serve(), tmp_path / "log.jsonl"
     with contextlib.closing(Connection(daemon.url, None, 30, 1 << 28)) as connection:
-        watcher = _watcher.Watcher(connection, "t", 2.0, log)
+        watcher = _watcher.Watcher(connection, "t", launch := Launch(["sweep"], None), 2.0, log)
         for trial in range(200):
             daemon.post(snapshot(f"trial-{trial}", 5, tag="t", status="finished"))
         daemon.post(snapshot("live", 5, tag="t"))
@@ -124,6 +125,6 @@ def test_200_finished_trials_add_nothing_to_the_log(serve, tmp_path):
             watcher._look()
     lines = [json.loads(line) for line in log.read_text().splitlines()]
     assert [(line["version"], line["run"]) for line in lines[201:]] == [(1, "live")] * 5
-    assert len(watcher.runs) == len({line["run"] for line in lines}) == 201
+    assert len(launch.journals) == len({line["run"] for line in lines}) == 201
     assert (log.stat().st_size - size) / (5 * 2.0) < 2000  # bytes in a second, at the default
     wait_for(lambda: len(daemon.get("/api/v1/runs?ended_within=0.01")["runs"]) == 1)

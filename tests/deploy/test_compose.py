@@ -37,6 +37,13 @@ def test_the_daemon_has_a_memory_limit():
     assert services()["perfd"]["environment"]["PERFD_MAX_MEMORY"] == "512Mi"
 
 
+def test_the_daemon_keeps_its_records_in_a_volume_that_its_user_owns():
+    daemon = services()["perfd"]
+    (volume,) = daemon["volumes"]
+    assert (volume["type"], volume["target"]) == ("volume", daemon["environment"]["PERFD_RECORDS"])
+    assert f"-o 65534 -g 65534 {volume['target']}\n" in (ROOT / "Dockerfile").read_text()
+
+
 @pytest.mark.parametrize(
     ("profile", "name", "targets"),
     [("gpu", "prometheus", 1), ("simulate", "simulator-prometheus", 4)],

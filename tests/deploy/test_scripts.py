@@ -34,6 +34,13 @@ def test_the_unit_and_the_sidecar_tell_the_daemon_their_memory_limits():
     assert {"name": "PERFD_MAX_MEMORY", "value": limit} in daemon["env"]
 
 
+def test_the_unit_keeps_records_in_its_state_folder():
+    unit = (DEPLOY / "systemd/perfd.service").read_text()
+    variables = dict(re.findall(r"^Environment=(\w+)=(.*)", unit, re.M))
+    state = re.search(r"^StateDirectory=(.*)", unit, re.M)[1]
+    assert read_settings({}, variables).records == f"/var/lib/{state}"
+
+
 def test_the_slurm_job_limits_its_daemons_and_passes_no_signal_on():
     script = (DEPLOY / "slurm/train.sbatch").read_text()
     commands = re.findall(r"^srun --overlap perfd (.*) [&\\]$", script, re.M)

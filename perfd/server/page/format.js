@@ -22,6 +22,11 @@ const figure = known((value) => (value >= 99.95 ? whole(value) : threeDigits(val
 const shortPercent = (ratio) => `${figure(100 * ratio)}%`;
 const cents = new Intl.NumberFormat("en-US", { minimumFractionDigits: 2, maximumFractionDigits: 2 }).format;
 const money = known((amount) => (amount >= 1 || !amount ? cents(amount) : threeDigits(amount)));
+// Gives a column the decimals that its total needs for four digits.
+const partOf = (total) => {
+  const decimals = Math.min(Math.max(3 - Math.floor(Math.log10(total || 1)), 0), 20);
+  return known(new Intl.NumberFormat("en-US", { minimumFractionDigits: decimals, maximumFractionDigits: decimals }).format);
+};
 const unit = (name, size = 1) => known((amount) => `${Math.round(amount / size)} ${name}`);
 const words = (name) => name.replaceAll("_", " ");
 const duration = known((seconds) => {
@@ -53,7 +58,7 @@ const FIGURES = new Map([
   ["Tokens", "The tokens of the whole run, with its warm-up."],
   ["Device-hours", "The number of devices, times the hours for which this launch has held them."],
   ["Cost", "The device-hours, times the price of one."],
-  ["Per million tokens", "The cost, divided by the millions of tokens of this launch."],
+  ["Cost/M tokens", "The cost, divided by the millions of tokens of this launch."],
   ["Time/FLOP", "The rank's forward and backward time for one FLOP, divided by the median rank's. At 150%, it needs half as long again, and the others wait for it."],
   ["Data wait", "The share of the rank's step time in which it waits for its loader."],
   ["Communication", "The share of the rank's step time in which it waits for the network or for other ranks. The slowest rank waits least."],

@@ -88,11 +88,16 @@ function runsCard(runs) {
     nameColumn((run) => addressOf("run", run.run)),
     { title: "State", classes: "state", value: stateOf, show: badge },
     numbers("MFU", (run) => rates(run).mfu_ratio, percent),
-    numbers("Tokens/s", (run) => rates(run).tokens_per_second, short),
+    numbers("Tokens/s", (run) => rates(run).tokens_per_second, short, "wide"),
     numbers("Step", (run) => run.step, whole, "wide"),
     numbers("Devices", (run) => run.world_devices, whole, "wide"),
     numbers("ETA", (run) => run.eta_seconds, duration, "wide"),
-    { title: "Trouble", classes: "trouble wide", value: (run) => words([...new Set(run.findings.map((each) => each.kind))].join(", ")) },
+    {
+      title: "Trouble",
+      classes: "trouble",
+      value: (run) => words([...new Set(run.findings.map((each) => each.kind))].join(", ")),
+      show: (kinds, run) => kinds && term(kinds, run.findings.slice(0, 3).map((each) => each.message).join(" ")),
+    },
   ];
   // By name, so that no row moves when its run pauses.
   return listCard("runs", "Runs", columns, [...runs].sort(comparing((run) => run.run)), { keyOf: (run) => run.run, most: MOST_RUNS });

@@ -3,7 +3,7 @@
 
 const NAMED_COLOURS = 4;
 const LEAST_SHOWN_RATIO = 0.0005;
-const [MOST_RANKS, MOST_EVENTS, MOST_LOSSES] = [128, 12, 4];
+const [MOST_RANKS, MOST_EVENTS, MOST_LOSSES] = [128, 24, 4];
 const PEAK_SOURCES = new Map([
   ["client", "given by the trainer"],
   ["file", "from the peaks file"],
@@ -65,7 +65,7 @@ function headlines(run) {
     isKnown(run.trained_tokens) && ["Tokens", short(run.trained_tokens), run.trained_estimated && "estimated"],
     ["Device-hours", figure(run.device_hours)],
     isKnown(run.cost) && ["Cost", money(run.cost)],
-    isKnown(run.cost) && ["Per million tokens", money(run.cost_per_million_tokens)],
+    isKnown(run.cost) && ["Cost/M tokens", money(run.cost_per_million_tokens)],
   ];
   const pair = ([name, value, below]) =>
     keyed(name, element("div", "", element("dt", "", term(name, FIGURES.get(name))), element("dd", "", value), below && element("small", "soft", below)));
@@ -101,7 +101,9 @@ function chartsCard(run) {
   const to = run.end_time ?? run.update_time;
   const hasChoice = isKnown(run.recent) && to - run.start_time > 2 * run.recent.span_seconds;
   const isRecent = hasChoice && Boolean(choices.get("is recent"));
-  const [history, from] = isRecent ? [run.recent, to - run.recent.span_seconds] : [run.history, run.start_time];
+  const first = run.history.points[0].time; // long after the start, if the daemon is younger than the run
+  const wholeRun = [run.history, Math.max(run.start_time, first - (to - first) / 3)];
+  const [history, from] = isRecent ? [run.recent, to - run.recent.span_seconds] : wholeRun;
   const option = (text, value) => withAttributes(button("", () => choose("is recent", value), text), { "aria-pressed": value === isRecent });
   const charts = CHARTS.map((each) => chart(each, history, run.events, from, Math.max(to, from + 1)));
   const options = hasChoice && element("div", "options", option("Whole run", false), option("Last 10 min", true));
@@ -132,8 +134,8 @@ function causesCard(run) {
     { title: "Cause", value: (each) => each.cause, show: (name) => [chip(name), term(name, meaningOf(name))] },
     { title: "What it is", classes: "wide soft", value: (each) => meaningOf(each.cause) },
     ofPeak.length > 0 && numbers("Of the peak", (each) => each.peak_ratio, percent),
-    numbers("Device-hours", (each) => each.device_hours, figure),
-    isKnown(run.cost) && numbers("Cost", (each) => each.cost, money),
+    numbers("Device-hours", (each) => each.device_hours, partOf(run.device_hours)),
+    isKnown(run.cost) && numbers("Cost", (each) => each.cost, partOf(run.cost)),
   ];
   const phases = Object.entries(run.phase_ratio ?? {}).filter(([, share]) => share >= LEAST_SHOWN_RATIO);
   const legend = phases.map(([name, share]) => keyed(name, element("li", "", chip(name), term(name, meaningOf(name)), ` ${percent(share)}`)));
@@ -155,7 +157,7 @@ function lossItem({ cause, time_ratio: share, mfu_ratio: mfu, cost, advice }) {
 }
 
 const EVENT_LEVELS = new Map([
-  ...["start", "end", "pause", "stage"].map((kind) => [kind, "quiet"]),
+  ...["start", "recording", "end", "pause", "stage"].map((kind) => [kind, "quiet"]),
   ...["stall", "restart", "silent", "failed", "failed_rank", "hung_rank"].map((kind) => [kind, "critical"]),
 ]);
 
@@ -163,7 +165,8 @@ function eventsCard(run) {
   const { events, omitted_events: omitted } = run;
   const isCut = events.length > MOST_EVENTS && !choices.get("all events");
   const notable = isCut ? events.filter((event) => event.kind !== "pause") : events;
-  const shown = isCut && notable.length > MOST_EVENTS ? [notable[0], ...notable.slice(1 - MOST_EVENTS)] : notable;
+  const hasGap = isCut && notable.length > MOST_EVENTS;
+  const [first, last] = hasGap ? [notable.slice(0, MOST_EVENTS / 3), notable.slice((-2 * MOST_EVENTS) / 3)] : [notable, []];
   const item = ({ time, end_time: endTime, kind, rank, step, message }) => {
     const facts = [isKnown(step) && `step ${whole(step)}`, endTime - time >= 1 && `for ${elapsed(endTime - time)}`].filter(Boolean);
     const when = element("span", "when", element("time", "", timeWithin(run.wall_seconds)(time)), element("span", "soft", facts.join(", ")));
@@ -172,7 +175,7 @@ function eventsCard(run) {
   return events.length > 0 && card(
     "events",
     "What happened",
-    element("ol", "timeline", shown.map(item)),
+    element("ol", "timeline", first.map(item), hasGap && element("li", "quiet soft", "…"), last.map(item)),
     isCut && button("more", () => choose("all events", true), `Show all ${whole(events.length)}`),
     omitted > 0 && element("p", "soft", `The record has dropped ${whole(omitted)} other events.`),
   );
@@ -204,7 +207,7 @@ function ranksCard(run) {
   const columns = [
     { title: "Rank", value: (rank) => rank.rank },
     { title: "Host", classes: "name", value: (rank) => rank.host },
-    { title: "State", classes: "wide", value: (rank) => rank.state, show: badge },
+    !["did_not_end", "unknown"].includes(run.state) && { title: "State", classes: "wide", value: (rank) => rank.state, show: badge },
     numbers("Step", (rank) => rank.step, whole, "wide"),
     numbers("Time/FLOP", (rank) => rank.seconds_per_flop_to_median_ratio, wholePercent),
     numbers("Data wait", (rank) => rank.data_ratio, wholePercent),
@@ -216,7 +219,7 @@ function ranksCard(run) {
   return card(
     "ranks",
     `${whole(ranks.length)} ranks`,
-    table("ranks", columns, ranks, { keyOf: (rank) => rank.rank, most: MOST_RANKS }),
+    table("ranks", columns.filter(Boolean), ranks, { keyOf: (rank) => rank.rank, most: MOST_RANKS }),
     run.omitted_ranks > 0 && element("p", "soft", `These are the worst. The record has dropped ${whole(run.omitted_ranks)} other ranks.`),
   );
 }
