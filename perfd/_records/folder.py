@@ -1,6 +1,7 @@
 """Writes records into their folder, and keeps that folder within its bounds."""
 
 import contextlib
+import math
 import os
 import re
 import threading
@@ -124,7 +125,7 @@ class Writer:
             self._changed.notify()
 
     def _run(self) -> None:
-        pruned_at = None
+        pruned_at, has_grown = -math.inf, False
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._waiting or self._is_closed)
@@ -132,9 +133,11 @@ class Writer:
                     return
                 path = next(iter(self._waiting))
                 record = self._waiting.pop(path)
+            # Pruning reads the whole folder, which hundreds of nodes may share.
+            has_grown |= not os.path.exists(path)
             self._write(path, record)
-            if pruned_at is None or time.monotonic() - pruned_at > _PRUNE_SECONDS:
-                pruned_at = time.monotonic()
+            if has_grown and time.monotonic() - pruned_at > _PRUNE_SECONDS:
+                pruned_at, has_grown = time.monotonic(), False
                 with contextlib.suppress(OSError):
                     prune(self.folder)
 

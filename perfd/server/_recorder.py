@@ -16,7 +16,7 @@ from perfd._records.journal import Header, Journal
 from perfd._records.report import brief_of
 from perfd._records.summary import ENDED
 from perfd.accounting import Ledger
-from perfd.accounting._incremental import Incremental
+from perfd.accounting._incremental import Incremental, run_to_end
 from perfd.accounting._state.run import Run
 from perfd.accounting.views import RunView
 from perfd.protocol import Snapshot
@@ -27,6 +27,7 @@ _logger = logging.getLogger("perfd.server")
 
 _VIEW = TypeAdapter(RunView)
 _PERIOD_SECONDS = 2.0
+_LONGEST_PERIOD_SECONDS = 7.0  # for a run that has lived for a while
 _SECONDS_PER_PROCESS = 0.004  # a view costs time, so a large daemon looks at its runs less often
 
 
@@ -35,6 +36,8 @@ class _Launch:
     key: tuple[int, int]  # the run's serial, and the launch's first attempt
     journal: Journal
     header: Header
+    first_look_at: float
+    due_at: float = 0
     is_kept: bool = False  # a process that perfd has only attached to may never train
     last_change: object = None  # what the latest look has seen of a run that is over
 
@@ -88,7 +91,10 @@ class Recorder:
                 yield
 
     def save_all(self) -> None:
-        """Save the live runs as they stand, because the daemon stops."""
+        """Save the runs as they stand now, because the daemon stops."""
+        for launch in self._launches.values():
+            launch.due_at = 0
+        run_to_end(self.look_at_all())
         now = self._unix_time()
         for launch in self._launches.values():
             if self._writer and launch.is_kept and launch.header.end_time is None:
@@ -134,7 +140,7 @@ class Recorder:
         if run is None:
             return
         key, change, now = _key(run), _last_change(run), self._unix_time()
-        if launch and change is not None and change == launch.last_change:
+        if launch and change == launch.last_change and (change or now < launch.due_at):
             return
         with_ranks = launch is None or change is not None or launch.journal.wants_ranks(now)
         view = yield from self._ledger.build_launch_view(run, self._clock(), with_ranks=with_ranks)
@@ -143,8 +149,13 @@ class Recorder:
             return
         journal = launch.journal if launch else Journal()
         journal.add(_VIEW.dump_python(view, mode="json"), now)
-        launch = self._launches[name] = launch or _Launch(key, journal, Header(journal.start_time))
-        launch.last_change = change
+        launch = self._launches[name] = launch or _Launch(
+            key, journal, Header(journal.start_time), now
+        )
+        wait = min(
+            (now - launch.first_look_at) / 10, _LONGEST_PERIOD_SECONDS, self._expire_after / 3
+        )
+        launch.last_change, launch.due_at = change, now + wait
         launch.is_kept |= journal.has_news or not view.provisional
         launch.header.end_time = None if view.local_devices else journal.seen_at
         if self._writer and launch.is_kept and journal.is_due(now, launch.header):

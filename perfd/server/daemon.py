@@ -15,7 +15,6 @@ import uvicorn
 
 from perfd._records.folder import Writer
 from perfd.accounting import Ledger
-from perfd.accounting._incremental import run_to_end
 from perfd.devices.nvml import Nvml
 from perfd.devices.peaks import PeaksFileError, load_peaks_file
 from perfd.devices.poller import Poller, ReadGpus, ReadXids
@@ -146,7 +145,6 @@ async def _recording(app: App, writer: Writer | None) -> AsyncIterator[None]:
     yield
     task.cancel()
     if writer:
-        run_to_end(app.recorder.look_at_all())
         app.recorder.save_all()
 
 

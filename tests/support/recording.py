@@ -42,7 +42,6 @@ class Recording:
 
     @property
     def records(self):
-        self.look()
         self.recorder.save_all()
         return [json.loads(data) for data in self.files]
 
