@@ -17,6 +17,9 @@ class Rates(NamedTuple):
     tokens_per_second: float | None
 
 
+Interval = tuple[float, float, Rates]  # with its start and its end
+
+
 class Buckets:
     """Means over equal intervals of Unix time. Their length doubles when there are too many.
 
@@ -93,7 +96,8 @@ class RateHistory:
     def __init__(self) -> None:
         self._buckets = Buckets()
         self._counted: Json | None = None  # the view whose work is the latest in the buckets
-        self._idle: tuple[float, float, Rates] | None = None  # since then, without any work
+        self._usual = Rates(None, None)  # of that work
+        self._idle: Interval | None = None  # since then, without any work
 
     def add(self, view: Json) -> None:
         end, earlier = view.get("last_step_time_seconds"), self._counted
@@ -110,18 +114,33 @@ class RateHistory:
                     self._buckets.add(*self._idle)
                 timed = view["overall"]["seconds"] - earlier["overall"]["seconds"]
                 start = max(view["start_time_seconds"], end - max(timed, 0))
+            elif self._idle:
+                start, rates = self._after_idle(self._idle, end, rates)
             self._buckets.add(start, end, rates)
-            self._counted, self._idle = _essentials(view), None
+            self._counted, self._idle, self._usual = _essentials(view), None, rates
         is_idle = view["state"] in ("paused", "stalled") or view["tokens_per_second"] == 0
         if is_idle and self._counted and view["start_time_seconds"] <= end:
             zeros = Rates(*(None if rate is None else 0 for rate in _overall_rates(view)))
             since = self._counted["last_step_time_seconds"]
             self._idle = since, view["last_seen_time_seconds"], zeros
 
+    def _after_idle(self, idle: Interval, end: float, rates: Rates) -> tuple[float, Rates]:
+        """Add the idle time as zeros. Return the start and the rates of the work that followed it.
+
+        The step that the idle time interrupted gets the time that it needs at the earlier pace.
+        """
+        start, idle_until, zeros = idle
+        pairs = zip(rates, self._usual, strict=True)
+        pace = next((rate / usual for rate, usual in pairs if rate is not None and usual), 1)
+        busy = min(max(pace, (end - idle_until) / (end - start)), 1) or 1
+        resumed_at = end - busy * (end - start)
+        self._buckets.add(start, resumed_at, zeros)
+        return resumed_at, Rates(*(rate and rate / busy for rate in rates))
+
     def _add_first(self, view: Json, end: float) -> None:
         """The counters may hold earlier launches, so the overall rates stand in for them."""
         seconds, step_seconds = view["overall"]["seconds"], view["overall"]["step_seconds"] or 0
-        self._counted = _essentials(view)
+        self._counted, self._usual = _essentials(view), _overall_rates(view)
         if seconds <= _LONGEST_FIRST_SECONDS + 2 * step_seconds and view["state"] != "stalled":
             self._buckets.add(end - seconds, end, _overall_rates(view))
 

@@ -38,7 +38,7 @@ def test_the_history_has_each_rate_at_the_time_when_the_work_was_done(sim):
     sim.train(ranks, 50, seconds=2)
     end(ranks)
     report = daemons.report()
-    assert [mfu_at(report, at) for at in (5, 97, 104, 198, 202)] == [0.4, 0.4, 0.2, 0.2, None]
+    assert [mfu_at(report, at) for at in (5, 91, 109, 198, 202)] == [0.4, 0.4, 0.2, 0.2, None]
     assert report["history"]["points"][-1]["tokens_per_second"] == 1000
     assert timeline(report) == [("start", 0), ("slowdown", approx(150, abs=50)), ("end", 200)]
     assert (report["state"], report["ended"], report["trained_tokens"]) == (
@@ -70,7 +70,10 @@ def test_a_hang_reads_zero_from_its_first_second_and_makes_no_peak_at_its_end(si
     assert [mfu_at(daemons.report(), at) for at in (59, 61, 150)] == [0.4, 0, 0]
     sim.train(ranks, 60)
     report = daemons.report()
-    assert mfu_at(report, 100) == approx(0.4 / 100, abs=0.005)
+    assert [mfu_at(report, at) for at in (61, 150, 170)] == [0, 0, 0.4]
+    assert sum(point["mfu_ratio"] for point in report["history"]["points"]) == approx(
+        119 * 0.4, abs=0.1
+    )
     assert max(point["mfu_ratio"] for point in report["history"]["points"]) == 0.4
     (stall,) = (event for event in report["events"] if event["kind"] == "stall")
     assert (stall["step"], stall["time"], stall["end_time"]) == (
