@@ -93,6 +93,10 @@ class Journal:
         }
 
     @property
+    def is_live(self) -> bool:
+        return bool(self.view and self.view["local_devices"])
+
+    @property
     def has_news(self) -> bool:
         """Whether the run has done anything. A process may start, and end without training."""
         view = self.view or {}

@@ -5,12 +5,13 @@ Within a version, keys are only added. So each key that a released file lacks ha
 
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-Amount = Annotated[float, Field(ge=0, le=1e60)]
+# Rounding may leave a difference of two sums just below 0.
+Amount = Annotated[float, Field(ge=-1e-3, le=1e60), AfterValidator(lambda value: max(value, 0.0))]
 Count = Annotated[int, Field(ge=0, le=10**60)]
 Time = Annotated[float, Field(ge=-1e10, le=1e11)]  # Unix time
-Shares = dict[str, Annotated[float, Field(ge=-1e-6, le=1e60)]]  # rounding may go below 0
+Shares = dict[str, Amount]
 
 
 class _Model(BaseModel):

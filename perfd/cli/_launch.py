@@ -28,12 +28,18 @@ class Launch:
         self._started_at, self._header.start_time = time.monotonic(), time.time()
         self.save()
 
-    def add(self, views: dict[str, Json], now: float) -> None:
-        """Take the runs of one look, by name. `now` is the daemon's time."""
-        # A process may change its run's name before its first step, or end without one.
+    def add(self, views: dict[str, Json], now: float, expire_after: float) -> None:
+        """Take the runs of one look, by name. The other arguments are the daemon's."""
+        has_a_new_run = bool(views.keys() - self.journals.keys())
         for name in self._last_runs - views.keys():
-            if not self.journals[name].has_news:
+            journal = self.journals[name]
+            # A script that begins to report by itself replaces the run that the probe has counted.
+            has_left_early = journal.is_live and now - journal.seen_at < expire_after
+            # A process may also change its run's name before its first step, or end without one.
+            if (has_left_early and has_a_new_run) or not journal.has_news:
                 del self.journals[name]
+                if (record_id := self._ids.pop(name, None)) and self._writer:
+                    self._writer.forget(record_id, delete=True)
         self._last_runs = set(views)
         for name, view in views.items():
             self.journals.setdefault(name, Journal()).add(view, now)
@@ -78,8 +84,7 @@ class Launch:
         if name not in self._ids:
             self._ids[name] = Header(0).id if self._ids else self._header.id
         header = Header(journal.start_time, self._ids[name], self._header.command)
-        view = journal.view or {}
-        if not view["local_devices"] and view["state"] in ENDED:
+        if journal.view and not journal.is_live and journal.view["state"] in ENDED:
             header.end_time = journal.seen_at
         elif self._header.end_time is not None:
             header.end_time, header.exit_code = journal.seen_at, self._header.exit_code

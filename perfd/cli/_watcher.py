@@ -75,7 +75,7 @@ class Watcher:
             return
         self.problem, self._looked_at = None, now
         news = [run for name, run in runs.items() if _is_news(run, journals.get(name))]
-        self._launch.add(runs, self._daemon_time)
+        self._launch.add(runs, self._daemon_time, reply["limits"]["expire_after"])
         for name, run in runs.items():
             if line := self._stalls[name].line(run, now):
                 say(line)

@@ -134,6 +134,8 @@ class Recorder:
 
     def _look(self, name: str) -> Incremental[None]:
         run, launch = self._ledger.runs.get(name), self._launches.get(name)
+        if run and not run.has_a_launch:
+            run = None
         if launch and (run is None or launch.key != _key(run) or not run.unexpired(self._clock())):
             self._close(self._launches.pop(name), is_withdrawn=self._was_withdrawn(launch, run))
             launch = None
@@ -157,7 +159,7 @@ class Recorder:
         )
         launch.last_change, launch.due_at = change, now + wait
         launch.is_kept |= journal.has_news or not view.provisional
-        launch.header.end_time = None if view.local_devices else journal.seen_at
+        launch.header.end_time = None if journal.is_live else journal.seen_at
         if self._writer and launch.is_kept and journal.is_due(now, launch.header):
             self._writer.save(journal.record(launch.header, now))
 

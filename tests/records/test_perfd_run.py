@@ -4,6 +4,7 @@ import json
 import os
 import random
 import resource
+import shlex
 import signal
 import stat
 import subprocess
@@ -84,6 +85,19 @@ def test_each_trial_of_a_sweep_has_a_record_with_its_own_time(perfd_run, perfd):
     assert [(run["state"], run["wall_seconds"]) for run in runs] == [
         ("finished", approx(11, abs=0.01))
     ] * 3
+
+
+def test_a_run_that_the_script_takes_over_leaves_no_record(daemon, perfd):
+    """The second snapshot waits until the first one's run is in the record."""
+    counted = snapshot("counted", 5, automatic=True)
+    own = snapshot("own", 5, takes_over="counted", status="finished")
+    first, second = (
+        shlex.join([*python_command(SEND), json.dumps([s]), "0"]) for s in (counted, own)
+    )
+    wait = f"""until grep -qs '"run":"counted"' {perfd.folder}/*; do sleep 0.05; done"""
+    result = run([*PERFD, "run", "--", "sh", "-c", f"{first}; {wait}; {second}"], daemon.env)
+    assert "perfd: counted" not in result.stderr
+    assert [run["run"] for run in json.loads(perfd("runs", "--json").out)["runs"]] == ["own"]
 
 
 def test_a_command_that_fails_before_it_trains_has_a_record_too(perfd_run, perfd):

@@ -163,6 +163,17 @@ def test_a_run_that_changes_its_name_or_never_trains_leaves_no_record(sim):
     assert [record["summary"]["run"] for record in daemons.central.records] == ["job"]
 
 
+def test_a_tool_that_takes_a_finished_runs_name_adds_no_record(sim):
+    daemons = Recordings(sim)
+    sim.train(ranks := sim.job(1), 10)
+    end(ranks)
+    tool = {"run": "job", "client_id": "tool", "age_seconds": 0, "provisional": True}
+    for sequence, status in enumerate(("running", "exited")):
+        sim.deliver(json.dumps(tool | {"sequence": sequence, "status": status}).encode())
+        sim.wait(4)
+    assert daemons.report()["trained_tokens"] == 10_000
+
+
 def test_a_run_that_shrinks_counts_each_device_for_its_own_time(sim):
     daemons = Recordings(sim)
     sim.train(ranks := sim.job(4), 100)

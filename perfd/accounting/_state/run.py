@@ -89,6 +89,11 @@ class Run:
             self.restarted_at.append(process.started_at)
 
     @property
+    def has_a_launch(self) -> bool:
+        """False if only an earlier launch is left, because the latest one's processes withdrew."""
+        return any(p.seen_in_attempt >= self.launch_began_in for p in self.processes.values())
+
+    @property
     def has_ended_on_purpose(self) -> bool:
         return self._attempt is not None and self._attempt.has_ended_on_purpose
 
