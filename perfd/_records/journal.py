@@ -57,7 +57,10 @@ class Journal:
 
     def add(self, view: Json, now: float) -> None:
         earlier = self.view
-        self.seen_at = view.get("last_seen_time_seconds") or now
+        if seen_at := view.get("last_seen_time_seconds"):
+            self.seen_at = seen_at
+        elif earlier is None or self.is_live or view["local_devices"]:  # an older daemon
+            self.seen_at = now
         if earlier is None:
             self.start_time = _start_of(view, self.seen_at)
         elif earlier["step"] is not None and earlier["world_devices"] != view["world_devices"]:

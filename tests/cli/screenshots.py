@@ -56,7 +56,7 @@ def main(folder, scratch):
         (scratch / "top.html").write_text(page, encoding="utf-8")
         save(driver, (scratch / "top.html").as_uri(), folder / "top.png", 660, "pre")
         time.sleep(60 * (PAGE_MINUTE - TOP_MINUTE))
-        save(driver, f"http://{simulator.nodes['node-1']}/", folder / "page.png", 1100, ".causes")
+        save(driver, f"http://{simulator.nodes['node-1']}/", folder / "page.png", 1100, ".rates")
     finally:
         driver.quit()
         simulator.stop()

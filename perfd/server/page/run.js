@@ -40,7 +40,7 @@ function heading(run) {
     isKnown(run.end_time) && `ended ${dayAndTime(run.end_time)}`,
     isKnown(run.wall_seconds) && (run.live ? `${elapsed(run.wall_seconds)} so far` : `took ${duration(run.wall_seconds)}`),
     isKnown(run.exit_code) && `exit code ${run.exit_code}`,
-    run.hosts.length > 0 && `recorded on ${run.hosts[0]}${run.hosts.length > 1 ? ` and ${run.hosts.length - 1} more` : ""}`,
+    !run.live && run.hosts.length > 0 && `recorded on ${run.hosts[0]}${run.hosts.length > 1 ? ` and ${run.hosts.length - 1} more` : ""}`,
   ];
   const name = run.run ?? "A command without a run";
   const quoted = (argument) => (/^[\w@%+=:,./*-]+$/.test(argument) ? argument : `'${argument.replaceAll("'", `'"'"'`)}'`);
@@ -101,8 +101,8 @@ function chartsCard(run) {
   const to = run.end_time ?? run.update_time;
   const hasChoice = isKnown(run.recent) && to - run.start_time > 2 * run.recent.span_seconds;
   const isRecent = hasChoice && Boolean(choices.get("is recent"));
-  const first = run.history.points[0].time; // long after the start, if the daemon is younger than the run
-  const wholeRun = [run.history, Math.max(run.start_time, first - (to - first) / 3)];
+  const isLate = run.events.some((event) => event.kind === "recording"); // the daemon is younger than the run
+  const wholeRun = [run.history, isLate ? run.history.points[0].time : run.start_time];
   const [history, from] = isRecent ? [run.recent, to - run.recent.span_seconds] : wholeRun;
   const option = (text, value) => withAttributes(button("", () => choose("is recent", value), text), { "aria-pressed": value === isRecent });
   const charts = CHARTS.map((each) => chart(each, history, run.events, from, Math.max(to, from + 1)));
