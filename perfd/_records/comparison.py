@@ -21,8 +21,8 @@ _CONVENTIONS = {"attention": "attention convention", "flops_source": "source of 
 _SAME_PEAK = 1e-6  # a mean over nodes is rounded
 _LEAST_CHANGE = 0.0005  # of the peak
 _SAME_WORK = 0.02
-_UNNAMED = {
-    "unused": "time inside the steps. The runs do not both have phases, so perfd cannot say more",
+_IN_WORDS = {
+    "unused": "time inside the steps",
     "kernels": "kernels (the forward and backward passes)",
     "data": "waiting for data",
     "waiting": "waiting for slower ranks",
@@ -72,6 +72,13 @@ def why_no_mfu(run: Json) -> str | None:
     if run["mfu_ratio"] > 1:
         return f"has an MFU of {run['mfu_ratio']:.0%}, so its FLOPs or its peak are wrong."
     return None
+
+
+def problem_of(run: Json) -> str | None:
+    """Say how a launch has gone wrong. A cancel is how people end a benchmark, so it is fine."""
+    if run["state"] == "failed" or (run["exit_code"] and run["state"] != "cancelled"):
+        return "failed"
+    return "did not end" if run["state"] in (DID_NOT_END, "silent") or not run["ended"] else None
 
 
 def _refusals(sides: dict[str, Json]) -> Iterator[str]:
@@ -147,9 +154,12 @@ def _sentence(old: float, new: float, causes: list[Json]) -> str:
         return f"{text}."
     name, points = causes[0]["cause"], abs(causes[0]["mfu_change"])
     amount = f"{percent(points)[:-1]} point{'s' * (percent(points) != '1%')}"
-    if points > abs(change) + _LEAST_CHANGE:
-        return f"{text}. Other changes hide a part of the {amount} from {_UNNAMED.get(name, name)}."
-    return f"{text}; {amount} of that is {_UNNAMED.get(name, name)}."
+    if (others := points - abs(change)) > _LEAST_CHANGE:
+        return (
+            f"{text}. The main cause is {_IN_WORDS.get(name, name)}, with {amount}. Other causes "
+            f"{'gained' if change < 0 else 'lost'} {percent(others)[:-1]}."
+        )
+    return f"{text}; {amount} of that is {_IN_WORDS.get(name, name)}."
 
 
 def percent(ratio: float) -> str:
@@ -169,16 +179,18 @@ def _notes(sides: dict[str, Json]) -> Iterator[str]:
     for side, run in sides.items():
         if run["simulated"]:
             yield f"The {side} is simulated."
-        if run["state"] == "failed" or run["exit_code"]:
-            yield f"The {side} {'was cancelled' if run['state'] == 'cancelled' else 'failed'}."
-        elif run["state"] in (DID_NOT_END, "silent") or not run["ended"]:
-            yield f"The {side} did not end. Its figures cover the time up to its last save."
+        if problem := problem_of(run):
+            yield f"The {side} {problem}."
+    if sides["baseline"]["files"] == sides["candidate"]["files"]:
+        yield "The baseline and the candidate are the same launch."
     if any(run["run"] is None for run in sides.values()):
         return
     for key, what in _CONVENTIONS.items():
         unnamed = [side for side, run in sides.items() if not run[key]]
         if len(unnamed) == 1:
             yield f"The {unnamed[0]} does not name its {what}. perfd assumes that it is the same."
+    if not all(run["phase_ratio"] for run in sides.values()):
+        yield "perfd cannot divide the time inside the steps, because a run has no phases."
     old, new = (
         (run["model_flops_per_second"] or 0) / (run["tokens_per_second"] or math.inf)
         for run in sides.values()

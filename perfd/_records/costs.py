@@ -1,11 +1,15 @@
 """Divides a launch's device-hours among their causes, and puts a price on them."""
 
+import math
+
 from perfd._records import Json
 
 STARTUP = "startup"
 # A named phase may have any of these names.
 _RESERVED = {*("model", "recompute", "eval", "checkpoint", "other", "stalled", "unused"), STARTUP}
-_PAUSES = ("eval", "checkpoint", "other", "stalled")
+# `other` is left out: most of it follows the last step.
+_MARKED = ("data", "eval", "checkpoint", "stalled")
+_SAME_TIME = 0.05
 
 
 def peak_by_cause(run: Json, *, divides_unused: bool = True) -> dict[str, float] | None:
@@ -27,8 +31,7 @@ def _time_by_cause(run: Json) -> dict[str, float]:
     """Without an MFU, return the shares of the time since warm-up."""
     # After a restart, the lifetime may hold earlier launches.
     lifetime = {} if run["restarts"] else run["lifetime_seconds"] or {}
-    # Most of `other` follows the last step, and so is no part of this time.
-    shares = {n: lifetime.get(n, 0) / run["seconds"] for n in (*_PAUSES, "data") if n != "other"}
+    shares = {name: lifetime.get(name, 0) / run["seconds"] for name in _MARKED}
     if run["phase_ratio"]:
         del shares["data"]
     if (marked := sum(shares.values())) > 1:
@@ -68,6 +71,11 @@ def costs(run: Json, wall_seconds: float | None, price: float | None) -> Json:
         if hours and part > 0
     ]
 
+    def part_lost(loss: Json) -> float:
+        """A loss that is its whole cause must cost the same, although it is timed apart."""
+        own, whole = timed * float(loss["time_ratio"]), parts.get(loss["cause"], 0)
+        return whole if math.isclose(own, whole, rel_tol=_SAME_TIME) else own
+
     tokens = run["processed_tokens"]
     if tokens is None and not run["restarts"]:
         tokens = run["trained_tokens"]
@@ -82,8 +90,7 @@ def costs(run: Json, wall_seconds: float | None, price: float | None) -> Json:
         "cost_per_million_tokens": cost / tokens * 1e6 if cost is not None and tokens else None,
         "causes": causes,
         "losses": [
-            loss | {"cost": priced(hours and hours * timed * loss["time_ratio"])}
-            for loss in run["losses"]
+            loss | {"cost": priced(hours and hours * part_lost(loss))} for loss in run["losses"]
         ],
         "absent": run["absent"] | absent,
     }

@@ -1,37 +1,25 @@
 """Turns a record into the bytes of its file, within the limit on its size."""
 
+import copy
 import json
-from collections.abc import Callable
-from typing import Any
 
 from perfd._records import Json
 
 MOST_BYTES = 900_000
 _MOST_COMMAND_CHARACTERS = 16_000
-_FREE_TEXTS = ("message", "exception", "title")  # they may repeat a part of the command
 
 
-def encode(record: Json, hide: Callable[[str], str] | None = None) -> bytes:
-    """Halve the record's largest list until it fits. `hide` takes secrets out of a text."""
-    record = _copy(record, hide)
-    if record["command"] is not None:
-        record["command"] = _shortened(record["command"])
+def encode(record: Json) -> bytes:
+    """Halve the record's largest list until it fits."""
+    record = record | {"command": record["command"] and _shortened(record["command"])}
     while len(data := _dump(record)) > MOST_BYTES:
-        _halve(record)
+        _halve(record := copy.deepcopy(record))
     return data + b"\n"
 
 
 def _dump(value: object) -> bytes:
     # A file name in a command may be no valid Unicode.
     return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
-
-
-def _copy(value: Any, hide: Callable[[str], str] | None, key: str = "") -> Any:
-    if isinstance(value, dict):
-        return {name: _copy(each, hide, name) for name, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_copy(each, hide) for each in value]
-    return hide(value) if hide and key in _FREE_TEXTS and isinstance(value, str) else value
 
 
 def _shortened(command: list[str]) -> list[str]:

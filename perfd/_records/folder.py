@@ -11,6 +11,7 @@ from pathlib import Path
 
 from perfd._records import Json
 from perfd._records.encoding import encode
+from perfd._records.secrets import Secrets
 
 MOST_FILES = 10_000
 MOST_FOLDER_BYTES = 256 * 10**6
@@ -81,12 +82,12 @@ class Writer:
         warn: Callable[[str], None],
         *,
         is_private: bool = False,
-        hide: Callable[[str], str] | None = None,
+        secrets: Secrets | None = None,
     ) -> None:
         self.folder = folder
         self._warn: Callable[[str], None] | None = warn
         self._mode = 0o600 if is_private else 0o666
-        self._hide = hide
+        self._secrets = secrets or Secrets((), {})
         self._paths: dict[str, Path] = {}  # by id, until the record is forgotten
         self._waiting: dict[Path, Json | None] = {}  # None deletes the file
         self._failed: set[Path] = set()  # whose latest version is not on the disk
@@ -147,12 +148,12 @@ class Writer:
                 path.unlink(missing_ok=True)
             else:
                 self.folder.mkdir(parents=True, exist_ok=True)
-                replace_file(path, encode(record, self._hide), self._mode)
+                replace_file(path, encode(self._secrets.hide(record)), self._mode)
             self._failed.discard(path)
-        except OSError as error:
+        except Exception as error:  # the other records must still be saved
             self._failed.add(path)
-            is_a_file = isinstance(error, FileExistsError)
-            self._fail("it is a file" if is_a_file else error.strerror or str(error))
+            cause = getattr(error, "strerror", None) or repr(error)
+            self._fail("it is a file" if isinstance(error, FileExistsError) else cause)
 
     def _fail(self, cause: str) -> None:
         warn, self._warn = self._warn, None

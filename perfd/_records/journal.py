@@ -39,7 +39,7 @@ class Journal:
     def __init__(self) -> None:
         self.view: Json | None = None  # the latest, without its ranks
         self.stages: dict[str, Json] = {}  # those that are under way
-        self.start_time = math.inf
+        self.start_time = self.client_start_time = math.inf  # a process starts before its client
         self.seen_at = -math.inf  # the time of its latest snapshot
         self._history = RateHistory()
         self._timeline = Timeline()
@@ -63,6 +63,7 @@ class Journal:
             self.seen_at = now
         if earlier is None:
             self.start_time = _start_of(view, self.seen_at)
+            self.client_start_time = view["start_time_seconds"]
         elif earlier["step"] is not None and earlier["world_devices"] != view["world_devices"]:
             seconds = max(view["start_time_seconds"] - self.start_time, 0)
             fewer = earlier["world_devices"] - view["world_devices"]
@@ -161,6 +162,6 @@ class Journal:
 
 
 def _start_of(view: Json, seen_at: float) -> float:
-    """A process starts before its client does. The run's lifetime has that time, if it is new."""
+    """The run's lifetime begins with its first process, but it may hold earlier launches."""
     lifetime = {} if view["restarts"] else view["lifetime_seconds"] or {}
     return float(min(view["start_time_seconds"], seen_at - sum(lifetime.values())))

@@ -1,8 +1,8 @@
 """Finds the records that belong to one launch, and says what state a record is in."""
 
+import math
 import os
 import socket
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from perfd._records import Json
@@ -48,17 +48,30 @@ def launches_of(records: Iterable[Json]) -> list[list[Json]]:
     given = list(records)
     places = {id(record): place for place, record in enumerate(given)}
     launches = [[each] for each in given if each["summary"] is None or each["start_time"] is None]
-    by_name: defaultdict[str | None, list[list[Json]]] = defaultdict(list)
-    timed = (each for each in given if each["summary"] and each["start_time"] is not None)
-    # The longest come first, because they link the parts of a node that was lost for a while.
-    for record in sorted(timed, key=_seconds, reverse=True):
-        named = by_name[name_of(record)]
-        launch = next((each for each in named if _belongs_to(record, each)), None)
-        if launch is None:
-            named.append(launch := [])
-            launches.append(launch)
-        launch.append(record)
+    timed = [each for each in given if each["summary"] and each["start_time"] is not None]
+    for overlapping in _overlapping(timed):
+        found: list[list[Json]] = []
+        # The longest come first, because they link the parts of a node that was lost for a while.
+        for record in sorted(overlapping, key=_seconds, reverse=True):
+            launch = next((each for each in found if _belongs_to(record, each)), None)
+            if launch is None:
+                found.append(launch := [])
+            launch.append(record)
+        launches += found
     return sorted(launches, key=lambda launch: min(places[id(record)] for record in launch))
+
+
+def _overlapping(records: list[Json]) -> list[list[Json]]:
+    """Divide records into groups of one name, with no gap in time inside a group."""
+    groups: list[list[Json]] = []
+    until = -math.inf
+    for record in sorted(records, key=lambda each: (each["summary"]["run"], each["start_time"])):
+        if not groups or name_of(record) != name_of(groups[-1][0]) or record["start_time"] > until:
+            groups.append([])
+            until = -math.inf
+        groups[-1].append(record)
+        until = max(until, last_time(record))
+    return groups
 
 
 def _seconds(record: Json) -> float:

@@ -1,11 +1,12 @@
 """Merges the records that several nodes have written of one launch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from perfd._records import Json, ranks
 from perfd._records.history import Buckets, Rates
-from perfd._records.launches import without_repeats
+from perfd._records.launches import last_time, without_repeats
 from perfd._records.merged_summary import merged_summary
+from perfd.accounting._summary.evidence import CAUSE_KINDS
 
 _SAME_EVENT_SECONDS = 30.0
 
@@ -18,9 +19,49 @@ def merged(launch: Sequence[Json]) -> Json:
     # A record that repeats others' ranks may have seen more, such as before a daemon's restart.
     events = _events(launch)
     record = parts[0] | events | {"history": _history(launch)}
-    if len(parts) == 1:
-        return record
+    if len(parts) > 1:
+        record |= _totals(parts)
+    witnesses = [*parts, *_early_leavers(launch, record)]
+    return record | {"summary": _with_evidence(record["summary"], witnesses)}
 
+
+def _early_leavers(launch: Sequence[Json], record: Json) -> Iterator[Json]:
+    """Yield the other nodes of a run that went wrong. The first to crash has a short record."""
+    if record["summary"]["state"] in ("finished", "exited"):
+        return
+    restarts = [event["time"] for event in record["events"] if event["kind"] == "restart"]
+    for other in launch:
+        is_covered = ranks.have_a_rank_in_common(
+            other["reporting_ranks"], record["reporting_ranks"]
+        )
+        if not is_covered and all(time < last_time(other) for time in restarts):
+            yield other
+
+
+def _with_evidence(summary: Json, records: Sequence[Json]) -> Json:
+    """Lead with the node that first names a cause, and add the others' groups of ranks."""
+    parts = [record["summary"] for record in records if record["summary"]["evidence"]]
+    if not parts:
+        return summary
+    parts.sort(key=lambda part: _order(part["evidence"]))
+    lead = parts[0]["evidence"]
+    same = [part["evidence"] for part in parts if part["evidence"]["earlier"] == lead["earlier"]]
+    groups = {
+        key: list({group["title"]: group for each in same for group in each[key]}.values())
+        for key in ("failures", "stacks")
+    }
+    causes = [finding for finding in parts[0]["findings"] if finding["kind"] in CAUSE_KINDS]
+    return summary | {
+        "evidence": lead | groups | {"omitted_ranks": sum(each["omitted_ranks"] for each in same)},
+        "findings": [*causes, *(each for each in summary["findings"] if each not in causes)],
+    }
+
+
+def _order(evidence: Json) -> tuple[bool, bool, float]:
+    return evidence["earlier"], not evidence["ranks"], evidence["time"]
+
+
+def _totals(parts: Sequence[Json]) -> Json:
     def of_all(choose: Callable[[list[float]], float], key: str) -> float | None:
         values = [part[key] for part in parts]
         return None if None in values else choose(values)
@@ -28,7 +69,7 @@ def merged(launch: Sequence[Json]) -> Json:
     ranges = sorted(tuple(each) for part in parts for each in part["reporting_ranks"])
     rows = ranks.with_relative_speeds([row for part in parts for row in part["ranks"]])
     codes = [part["exit_code"] for part in parts]
-    return record | {
+    return {
         "start_time": of_all(min, "start_time"),
         "update_time": of_all(max, "update_time"),
         "end_time": of_all(max, "end_time"),
@@ -70,6 +111,9 @@ def _events(launch: Sequence[Json]) -> Json:
             kept["end_time"] = max(
                 filter(None, (kept["end_time"], event["end_time"])), default=None
             )
+    late = [event for event in events if event["kind"] == "recording"]
+    are_all_late = all(any(e["kind"] == "recording" for e in each["events"]) for each in launch)
+    events = [event for event in events if event not in late[are_all_late:]]
     pauses = [event for event in events if event["kind"] == "pause"]
     events = [event for event in events if not any(_is_a_wait_for(p, event) for p in pauses)]
     return {"events": events, "omitted_events": max(each["omitted_events"] for each in launch)}

@@ -26,7 +26,7 @@ _WAITS = ("communication", "waiting")
 
 
 def merged_summary(records: Sequence[Json]) -> Json:
-    """`records` have no rank in common."""
+    """`records` have no rank in common. The caller merges their evidence."""
     parts = [record["summary"] for record in records]
     weights = [float(count_in(record["reporting_ranks"])) for record in records]
     peaks = [
@@ -57,7 +57,6 @@ def merged_summary(records: Sequence[Json]) -> Json:
     )
     run["state"] = min((part["state"] for part in parts), key=worst_first)
     run["compared_ranks"] = sum(part["compared_ranks"] or 0 for part in parts)
-    run["evidence"] = _evidence([each for each in column("evidence") if each])
     run |= _energy(parts) | _times(parts, weights, peaks, run["tokens_per_second"])
     reasons = {key: why for part in reversed(parts) for key, why in part["absent"].items()}
     run["absent"] = {key: why for key, why in reasons.items() if run.get(key) is None}
@@ -167,13 +166,3 @@ def _energy(parts: Sequence[Json]) -> Json:
         return {"energy_joules": None, "tokens_per_joule": None}
     per_joule = _mean([part["tokens_per_joule"] for part in parts], joules)
     return {"energy_joules": sum(joules), "tokens_per_joule": per_joule}
-
-
-def _evidence(pieces: list[Json]) -> Json | None:
-    """Lead with the node that names a cause, and add the groups of ranks of the others."""
-    pieces.sort(key=lambda each: (each["earlier"], not each["ranks"], each["time"]))
-    same = [each for each in pieces if each["earlier"] == pieces[0]["earlier"]]
-    if not same:
-        return None
-    groups = {key: [g for each in same for g in each[key]] for key in ("failures", "stacks")}
-    return same[0] | groups | {"omitted_ranks": sum(each["omitted_ranks"] for each in same)}

@@ -1,5 +1,6 @@
 """Builds what `perfd report`, `perfd runs` and the daemon's page show of a launch."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from perfd._records import Json
@@ -16,11 +17,15 @@ _IN_BRIEF = (
     *("run", "simulated", "step", "mfu_ratio", "tokens_per_second", "trained_tokens"),
     *("world_devices", "device", "device_hours"),
 )
+_MAY_REPEAT = (
+    "There is no total, because files with one run's name may be of one launch. perfd can merge "
+    "only records, and not summaries."
+)
 _ENDS = {
     "finished": "The run finished.",
     "exited": "The run's processes exited.",
     "cancelled": "The run was cancelled.",
-    "failed": "The run ended as failed.",
+    "failed": "The run failed.",
     DID_NOT_END: "The record stops here. The run did not end.",
 }
 
@@ -29,9 +34,13 @@ def report_of(launches: Sequence[Sequence[Json]], price: float | None, now: floa
     """Return the JSON of `perfd report`. Its totals are unknown if those of one run are."""
     runs = [launch_report(launch, price, now) for launch in launches]
 
+    # A summary has no times and no ranks. Another file with its name may be of the same launch.
+    names = Counter(run["run"] for run in runs)
+    may_repeat = any(run["start_time"] is None and names[run["run"]] > 1 for run in runs)
+
     def total(key: str) -> float | None:
         values = [run.get(key) for run in runs]
-        return None if None in values else sum(filter(None, values))
+        return None if may_repeat or None in values else sum(filter(None, values))
 
     priced = {} if price is None else {"price": price, "cost": total("cost")}
     return {
@@ -39,6 +48,7 @@ def report_of(launches: Sequence[Sequence[Json]], price: float | None, now: floa
         "device_hours": total("device_hours"),
         **priced,
         "runs": runs,
+        "notes": [_MAY_REPEAT] * may_repeat,
     }
 
 
@@ -89,6 +99,8 @@ def _with_start_and_end(record: Json, state: str) -> list[Json]:
         message = _ENDS[state] if record["summary"] or state == DID_NOT_END else ""
         if record["exit_code"] is not None:
             message += f" The command exited with code {record['exit_code']}."
+        if state == events[-1]["kind"] == "failed":
+            events.pop()
         events.append(event("end", last_time(record), step, message.strip()))
     return events
 
@@ -102,7 +114,7 @@ def _notes(report: Json, record: Json, nodes: int) -> Iterator[str]:
             "machine was lost. The figures cover the time up to the last save."
         )
     elif report["state"] == "silent":
-        yield "The run did not end: one rank or more stopped reporting. Read the job's log."
+        yield "The run did not end: one or more ranks stopped reporting. Read the job's log."
     elif record["summary"] and record["ended"] and not report["complete"]:
         yield "Not every rank sent a last snapshot, so the last seconds may be missing."
     if record["summary"] is None:

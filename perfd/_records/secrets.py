@@ -1,30 +1,39 @@
 """Takes secrets out of a command line, so that a record can be attached to a ticket."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 HIDDEN = "***"
 
 _SHORTEST_KNOWN = 8  # a shorter value may be in any text by chance
-_WORDS = "token|secret|passw(?:or)?d|passphrase|credentials?|auth|authorization|apikey|cookie|dsn"
+_SHORTEST_PART = 12  # of a secret at the end of a message that was cut
+_FREE_TEXTS = ("message", "exception", "title")  # these keys may repeat a part of the command
+_NOT_A_TOKENIZERS = "".join(rf"(?<!{kind}[-_])" for kind in ("bos", "eos", "pad", "unk", "mask"))
+_WORDS = "secret|passw(?:or)?d|passphrase|credentials?|auth|authorization|apikey|cookie|dsn"
+_SHORT_WORDS = "key|key[-_]id|pass|pwd?|pat|sig|signature"
 # It ends in such a word: --hf-token is a secret, but --tokenizer and --max-tokens are not.
-_NAME = rf"(?:{_WORDS}|(?<![a-z])(?:key|key[-_]id|pass|pwd?|pat|sig|signature)|(?-i:Key))"
-_VALUE = r"""(?P<secret>\"(?:(?!\").)*\"|"[^"]*"|'[^']*'|[^\s"']+)"""
+_NAME = rf"(?:{_NOT_A_TOKENIZERS}token|{_WORDS}|(?<![a-z])(?:{_SHORT_WORDS})|(?-i:Key))"
+_VALUE = r"""(?P<secret>\\"(?:(?!\\").)*\\"|"[^"]*"|'[^']*'|[^\s"';&|]+)"""
+_SPACE = r"(?:\s|\\\n)+"  # a shell's line may go on after a backslash
 _IS_A_NAME = re.compile(rf"{_NAME}$", re.IGNORECASE)
-# One whole argument, such as --password=two words.
-_ASSIGNMENT = re.compile(rf"^[^\s=?/]*{_NAME}=(?P<secret>.+)$", re.IGNORECASE | re.DOTALL)
-# These also find a secret inside an argument, as in `sh -c '...'`, JSON or a URL.
+# Keys of Hugging Face, OpenAI, GitHub, GitLab, Slack, W&B, NVIDIA, AWS and Google, and JWTs.
+_KNOWN_FORM = re.compile(
+    r"(?<![\w/-])(?P<secret>hf_[A-Za-z0-9]{20,}|(?:sk-|gh[pousr]_|github_pat_|glpat-|xox[abprs]-"
+    r"|wandb_v1_|nvapi-|AKIA|ASIA|AIza)[\w-]{16,}|eyJ[\w-]+\.[\w-]+\.[\w-]+)"
+)
 _PATTERNS = [
-    re.compile(pattern, re.IGNORECASE)
+    re.compile(pattern, re.IGNORECASE | re.DOTALL)
     for pattern in (
-        r"(?:\bbearer|: *basic) +(?P<secret>[\w.~+/=-]{6,})",
-        r"://(?P<secret>[^/\s]+)@",
+        # One whole argument, such as --password=two words.
+        rf"^(?=-|\S+$)[^\s=?/]*{_NAME}=(?P<secret>.+)$",
+        # The others also look inside an argument, as in `sh -c '...'`, JSON or a URL.
+        r"(?:\bbearer|authorization: *\w+) +(?P<secret>[\w.~+/=-]{6,})",
+        r"://(?P<secret>[^/\s]+|[^/\s:]+:(?![0-9]+/)[^\s@]+)@",
         rf"""{_NAME}\\?["']?\s*(?:=|:(?!//))\s*{_VALUE}""",
-        rf"(?<!\S)-[\w.-]*?{_NAME} +(?!--){_VALUE}",
-        r"\blogin +(?:-\S+ +)*(?P<secret>\w[\w.-]{19,})",
-        # The prefixes of Hugging Face, OpenAI, GitHub, GitLab, Slack, W&B, NVIDIA, AWS and Google.
-        r"(?<![\w/-])(?P<secret>(?-i:hf_[A-Za-z0-9]{20,}|(?:sk-|gh[pousr]_|github_pat_|glpat-"
-        r"|xox[abprs]-|wandb_v1_|nvapi-|AKIA|ASIA|AIza)[\w-]{16,}|eyJ[\w-]+\.[\w-]+\.[\w-]+))",
+        rf"(?<!\S)-[\w.-]*?{_NAME}{_SPACE}(?!--|\\\n){_VALUE}",
+        rf"\blogin{_SPACE}(?:-\S+{_SPACE})*(?P<secret>\w[\w.-]{{19,}})",
     )
 ]
 
@@ -34,13 +43,18 @@ class Secrets:
 
     def __init__(self, command: Sequence[str], environ: Mapping[str, str]) -> None:
         named = (value for name, value in environ.items() if _IS_A_NAME.search(name))
-        self._known = {value for value in named if len(value) >= _SHORTEST_KNOWN}
-        self._known -= {environ.get("PWD"), environ.get("OLDPWD")}
+        # Some such variables hold a path, as PWD and GOOGLE_APPLICATION_CREDENTIALS do.
+        self._known = {
+            value
+            for value in named
+            if len(value) >= _SHORTEST_KNOWN
+            and not (os.path.isabs(value) and os.path.exists(value))
+        }
         arguments = [
             self._argument(argument, previous)
             for argument, previous in zip(command, ["", *command], strict=False)
         ]
-        self.command = [self.hide(argument) for argument in arguments]
+        self.command = [self._hidden(argument) for argument in arguments]
 
     def _argument(self, argument: str, previous: str) -> str:
         is_a_flag = previous.startswith("-") and "=" not in previous and " " not in previous
@@ -49,7 +63,7 @@ class Secrets:
         )
         if is_a_value and not argument.startswith("--"):
             return self._take(argument)
-        for pattern in (_ASSIGNMENT, *_PATTERNS):
+        for pattern in (*_PATTERNS, _KNOWN_FORM):
             argument = pattern.sub(self._replace, argument)
         return argument
 
@@ -62,8 +76,18 @@ class Secrets:
             self._known.add(secret)
         return HIDDEN
 
-    def hide(self, text: str) -> str:
-        """Hide the secrets that were found. An exception's message may repeat one."""
+    def _hidden(self, text: str) -> str:
         for secret in sorted(self._known, key=len, reverse=True):
-            text = text.replace(secret, HIDDEN)
-        return text
+            for length in range(len(secret), min(len(secret), _SHORTEST_PART) - 1, -1):
+                if secret[:_SHORTEST_PART] not in text:
+                    break
+                text = text.replace(secret[:length], HIDDEN)
+        return _KNOWN_FORM.sub(HIDDEN, text)
+
+    def hide(self, value: Any, key: str = "") -> Any:
+        """Copy a record or a summary, without the secrets that an exception's message repeats."""
+        if isinstance(value, dict):
+            return {name: self.hide(each, name) for name, each in value.items()}
+        if isinstance(value, list):
+            return [self.hide(each) for each in value]
+        return self._hidden(value) if key in _FREE_TEXTS and isinstance(value, str) else value

@@ -10,7 +10,7 @@ MOST_EVENTS = 200
 _FIRST_KEPT = 20  # how a run began is worth more than the same trouble for the 100th time
 _SAME_EVENT_SECONDS = 120.0  # a finding that comes back within this time goes on
 _SETTLING_SECONDS = 120.0
-_LATE_SECONDS = 120.0  # of training before the first view, as after a restart of the daemon
+_LATE_SECONDS = 120.0  # from a run's start to its first view, as after a restart of the daemon
 _SHORTEST_PAUSE_SECONDS = 10.0
 _CLOCK_SECONDS = 1.0  # by which two estimates of a process's start may differ
 _PAUSES = {
@@ -35,7 +35,8 @@ class Timeline:
         """Take the next view, with the run's `stages`. `now` is when the view was made."""
         seen_at = view.get("last_seen_time_seconds") or now
         has_restarted = earlier is not None and self._note_restart(earlier, view)
-        if earlier is None and view["overall"]["seconds"] > _LATE_SECONDS:
+        is_late = seen_at - view["start_time_seconds"] > _LATE_SECONDS
+        if earlier is None and is_late and view["step"] is not None:
             message = "The record begins here. The totals cover the time before it too."
             self._append("recording", seen_at, message, view)
         holding = {key: (since, text) for key, since, text in _conditions(earlier, view, seen_at)}
@@ -68,7 +69,7 @@ class Timeline:
 
     def _note_state(self, view: Json, seen_at: float) -> None:
         if view["state"] == "silent":
-            message = "One rank or more stopped reporting. It was killed, or lost its daemon."
+            message = "One or more ranks stopped reporting. They were killed, or lost their daemon."
             self._append("silent", seen_at, message, view)
         elif view["state"] == "failed" and not any(
             kind in CAUSE_KINDS for kind, _ in self._lasting

@@ -177,7 +177,7 @@ class Ledger:
                 continue
             if ended_within is not None and run.ended_before(now - ended_within):
                 continue
-            if tag is None or tag in run.first_attempt_by_tag:
+            if tag is None or (tag in run.first_attempt_by_tag and run.has_processes(tag)):
                 views.append((yield from self._build_view(run, now, tag, with_ranks)))
         return [view for view in views if view is not None]
 

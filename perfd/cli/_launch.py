@@ -5,7 +5,9 @@ import time
 from perfd._records import Json
 from perfd._records.folder import Writer
 from perfd._records.journal import Header, Journal
-from perfd._records.summary import ENDED, SUMMARY_VERSION
+from perfd._records.summary import SUMMARY_VERSION
+
+_CLOCK_SECONDS = 0.5  # by which two estimates of a process's start may differ
 
 
 class Launch:
@@ -20,6 +22,7 @@ class Launch:
         self._started_at = time.monotonic()
         self._header = Header(time.time(), command=command)
         self._ids: dict[str, str] = {}  # of the records, by run
+        self._starts: dict[str, float] = {}  # of the runs of a sweep
         self._before_any_run = Journal()
         self._last_runs: set[str] = set()  # that the latest look has shown
 
@@ -83,9 +86,22 @@ class Launch:
     def _own_header(self, name: str, journal: Journal) -> Header:
         if name not in self._ids:
             self._ids[name] = Header(0).id if self._ids else self._header.id
-        header = Header(journal.start_time, self._ids[name], self._header.command)
-        if journal.view and not journal.is_live and journal.view["state"] in ENDED:
+        if journal.is_live or name not in self._starts:
+            self._starts[name] = self._start_of(journal)
+        header = Header(self._starts[name], self._ids[name], self._header.command)
+        if not journal.is_live:
             header.end_time = journal.seen_at
         elif self._header.end_time is not None:
             header.end_time, header.exit_code = journal.seen_at, self._header.exit_code
         return header
+
+    def _start_of(self, journal: Journal) -> float:
+        """A shell may exec its last trial, whose process then looks as old as the shell."""
+        ends = (
+            other.seen_at
+            for other in self.journals.values()
+            if other is not journal
+            and journal.start_time <= other.start_time + _CLOCK_SECONDS
+            and other.seen_at <= journal.client_start_time
+        )
+        return max((end for end in ends if end > journal.start_time), default=journal.start_time)

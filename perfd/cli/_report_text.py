@@ -35,6 +35,8 @@ def report_lines(report: Json) -> Iterator[str]:
         yield ""
         hours = figure(report["device_hours"])
         yield f"All {len(report['runs']):,} runs: {hours} device-hours{cost}"
+    for note in report["notes"]:
+        yield from ("", note)
 
 
 def _run_lines(run: Json, price: float | None) -> Iterator[str]:
@@ -56,7 +58,7 @@ def _run_lines(run: Json, price: float | None) -> Iterator[str]:
         sections |= {
             f"{name} over time": _chart_lines(run["history"], key),
             f"Where the {'peak' if run['peak_share_ratio'] else 'time'} went": _cause_lines(run),
-            "What to fix first": loss_lines(run),
+            "What to fix first": loss_lines(run, "findings"),
             "Findings": [each["message"] for each in run["findings"]],
             "Findings that had cleared": [] if run["events"] else _earlier_lines(run),
             "Ranks that stand out": _rank_lines(run["ranks"]),
@@ -121,7 +123,7 @@ def _time_form(span_seconds: float) -> str:
 def _chart_lines(history: Json | None, key: str) -> list[str]:
     """Draw columns of # from 0 to the highest value. A time without a value stays blank."""
     points = [point for point in (history or {}).get("points", ()) if point[key] is not None]
-    if not history or len(points) < 2:
+    if not history or len(points) < 2 or not any(point[key] for point in points):
         return []
     start, length = min(point["time"] for point in points), history["interval_seconds"]
     span = max(point["time"] for point in points) + length - start

@@ -65,11 +65,19 @@ class Store:
         once = {(record["id"] or record["file"], name_of(record)): record for record in records}
         return launches_of(once.values())
 
+    def latest_two(self, name: str) -> list[list[Json]]:
+        """Return a run's two latest launches, the earlier first. A file or an id has none."""
+        named = [] if _is_a_file(name) else [x for x in self.launches() if name_of(x[0]) == name]
+        if len(named) == 1:
+            raise CommandError(
+                f"{name} has only one launch, so there is nothing to compare it with"
+            )
+        return [_in_full(launch) for launch in reversed(named[:2])]
+
     def _records_of(self, name: str | None) -> list[Json]:
-        if name is not None and os.path.exists(name) and not os.path.isdir(name):
+        if name is not None and _is_a_file(name):
             return _read(Path(name))
-        launch = self._launch_named(name)
-        return [record for each in launch for record in _read(Path(each["file"]))]
+        return _in_full(self._launch_named(name))
 
     def _launch_named(self, name: str | None) -> list[Json]:
         launches = self.launches()
@@ -96,6 +104,14 @@ class Store:
         raise CommandError(
             f"{name} is no file, and no run or id in {self.folder}. `perfd runs` lists them"
         )
+
+
+def _is_a_file(name: str) -> bool:
+    return os.path.exists(name) and not os.path.isdir(name)  # it may be a pipe
+
+
+def _in_full(launch: list[Json]) -> list[Json]:
+    return [record for each in launch for record in _read(Path(each["file"]))]
 
 
 def _read(path: Path) -> list[Json]:

@@ -130,17 +130,17 @@ def _evidence_lines(run: dict[str, Any]) -> list[str]:
     return [f"  {'' if number else 'evidence':<10} {line}" for number, line in enumerate(lines)]
 
 
-def loss_lines(run: dict[str, Any]) -> list[str]:
+def loss_lines(run: dict[str, Any], finding_label: str = "note") -> list[str]:
     """List the largest avoidable losses. A finding that gives the advice is not repeated."""
-    advised = {finding.get("cause") for finding in run["findings"]}
-    if any(finding["rank"] is not None for finding in run["findings"]):
+    advised = {each.get("cause") for each in run["findings"]}
+    if any(each["rank"] is not None for each in run["findings"]):
         advised.add("waiting")
     lines = []
     for loss in run.get("losses", ())[:_SHOWN_LOSSES]:
         if loss["time_ratio"] >= _LEAST_SHOWN_RATIO:
             mfu, name = loss["mfu_ratio"], loss["cause"]
             gain = "" if mfu is None else f"; without it, MFU would be {figure(100 * mfu)}%"
-            advice = "See the note below." if name in advised else loss["advice"]
+            advice = f"See the {finding_label} below." if name in advised else loss["advice"]
             what = "slow kernels" if name == "kernels" else name
             cost = "" if loss.get("cost") is None else f", which cost {money(loss['cost'])}"
             lines.append(f"{what}, {loss['time_ratio']:.0%} of the time{cost}{gain}. {advice}")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import stat
 from pathlib import Path
 
 from perfd._records import Json
@@ -9,32 +10,36 @@ from perfd._records.folder import replace_file
 from perfd.cli._messages import CommandError, say, show
 
 
-def remove_stale(path: Path) -> None:
-    """Remove an earlier summary, because this launch may be killed before it writes its own."""
-    if _is_a_stream(path) or not path.exists():
-        return
-    try:
+class SummaryFile:
+    """Removes an earlier summary at once, because this launch may be killed before it writes."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._mode = 0o666
+        if not path.is_file() or _is_a_stream(path):
+            return
         try:
-            path.resolve().unlink()
-        except OSError:  # its folder is read-only, or the file itself is mounted
-            path.write_bytes(b"")
-    except OSError as error:
-        raise CommandError(f"cannot write to {path}: {error.strerror}") from None
+            self._mode = stat.S_IMODE(path.stat().st_mode)
+            try:
+                path.resolve().unlink()
+            except OSError:  # its folder is read-only, or the file itself is mounted
+                path.write_bytes(b"")
+        except OSError as error:
+            raise CommandError(f"cannot write to {path}: {error.strerror}") from None
 
-
-def write(path: Path, summary: Json) -> None:
-    data = (json.dumps(summary, indent=2) + "\n").encode()
-    try:
-        if path.exists():
-            path.write_bytes(data)
-        else:
-            replace_file(path.resolve(), data)
-    except OSError as error:
-        say(f"cannot write to {path}: {error.strerror}")
-        show(json.dumps(summary))
+    def write(self, summary: Json) -> None:
+        data = (json.dumps(summary, indent=2) + "\n").encode()
+        try:
+            if self._path.exists():
+                self._path.write_bytes(data)
+            else:
+                replace_file(self._path.resolve(), data, self._mode)
+        except OSError as error:
+            say(f"cannot write to {self._path}: {error.strerror}")
+            show(json.dumps(summary))
 
 
 def _is_a_stream(path: Path) -> bool:
     """/dev/stdout and /dev/fd/3 may lead to an ordinary file, which is not ours to remove."""
     folder = os.path.realpath(path.parent)
-    return folder in ("/dev", "/dev/fd") or folder.startswith("/proc/") or not path.is_file()
+    return folder in ("/dev", "/dev/fd") or folder.startswith("/proc/")

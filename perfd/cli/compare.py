@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from perfd._records import Json
-from perfd._records.comparison import compare, percent
+from perfd._records.comparison import compare, percent, problem_of
 from perfd._records.report import launch_report
 from perfd.cli._arguments import GATE_FAILED, parse_share
 from perfd.cli._columns import columns
@@ -50,7 +50,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--max-drop",
         metavar="SHARE",
         help="exit with 3 if MFU fell by more than this share of the baseline's, such as 5%%, "
-        "or if the MFUs cannot be compared",
+        "if the MFUs cannot be compared, or if the candidate failed",
     )
     add("--json", action="store_true", help="print JSON")
     add_folder_flag(parser)
@@ -58,23 +58,29 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     max_drop, store = parse_share(arguments.max_drop, "--max-drop"), Store(arguments.records)
-    result = compare(*(_one_run(store, getattr(arguments, side)) for side in _SIDES))
-    result["gate"] = None if max_drop is None else _gate(result, max_drop)
+    names = arguments.baseline, arguments.candidate
+    launches = store.latest_two(names[0]) if names[0] == names[1] else []
+    baseline, candidate = (
+        launch_report(launch, None, time.time())
+        for launch in launches or [_one_launch(store, name) for name in names]
+    )
+    result = compare(baseline, candidate)
+    result["gate"] = None if max_drop is None else _gate(result, problem_of(candidate), max_drop)
     print_lines([json.dumps(result)] if arguments.json else _lines(result))
     return GATE_FAILED if result["gate"] and not result["gate"]["passed"] else 0
 
 
-def _one_run(store: Store, name: str) -> Json:
+def _one_launch(store: Store, name: str) -> list[Json]:
     launch, *others = store.find([name])
     if others:
         raise CommandError(
             f"{name} has {len(others) + 1:,} runs, and perfd compares one with one. Name a run "
             "that `perfd runs` lists"
         )
-    return launch_report(launch, None, time.time())
+    return launch
 
 
-def _gate(result: Json, max_drop: float) -> Json:
+def _gate(result: Json, problem: str | None, max_drop: float) -> Json:
     change = result["figures"]["mfu_ratio"]["change_ratio"]
     has_passed = change is not None and -change <= max_drop + _ROUNDING
     why = "the MFUs cannot be compared"
@@ -84,6 +90,8 @@ def _gate(result: Json, max_drop: float) -> Json:
             if change < 0
             else "MFU did not fall"
         )
+    if has_passed and problem:
+        has_passed, why = False, f"the candidate {problem}"
     message = f"--max-drop {percent(max_drop)} {'passed' if has_passed else 'failed'}: {why}."
     return {"max_drop_ratio": max_drop, "passed": has_passed, "message": message}
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import time
 from pathlib import Path
 
@@ -38,9 +39,12 @@ def main(arguments: argparse.Namespace) -> int:
     report = report_of(launches, arguments.price, time.time())
     if arguments.html is not None:
         path = Path(arguments.html)
-        sources = {Path(name).resolve() for run in report["runs"] for name in run["files"]}
-        if path.resolve() in sources or path.suffix == ".json":
-            raise CommandError(f"--html needs the name of the file to write, and not {path}")
+        if (
+            path.suffix.lower() not in (".html", ".htm")
+            and os.path.isfile(path)
+            and os.path.getsize(path)
+        ):
+            raise CommandError(f"--html would overwrite {path}, which is not an .html file")
         text = "\n".join(map(printable, report_lines(report)))
         try:
             path.write_text(standalone_report(report, text), encoding="utf-8")

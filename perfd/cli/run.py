@@ -12,12 +12,13 @@ from perfd._records import Json
 from perfd._records.comparison import percent, why_no_mfu
 from perfd._records.folder import Writer, default_folder
 from perfd._records.secrets import Secrets
-from perfd.cli import _summary, _summary_file
+from perfd.cli import _summary
 from perfd.cli._arguments import GATE_FAILED, parse_share
 from perfd.cli._child import Supervisor
 from perfd.cli._daemon import add_flags, given_flags, settings_from, start_daemon
 from perfd.cli._launch import Launch
 from perfd.cli._messages import CommandError, say, show
+from perfd.cli._summary_file import SummaryFile
 from perfd.cli._watcher import Watcher
 from perfd.client._options import resolve
 from perfd.client._transport import Connection, DaemonError
@@ -70,8 +71,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     _check_outputs(arguments.summary, arguments.log)
-    if arguments.summary:
-        _summary_file.remove_stale(Path(arguments.summary))
+    summary_file = SummaryFile(Path(arguments.summary)) if arguments.summary else None
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command:
         raise CommandError("name a command to run, as in `perfd run -- python train.py`")
@@ -85,20 +85,20 @@ def main(arguments: argparse.Namespace) -> int:
     writer = None
     if not arguments.no_records:
         folder = Path(settings.records or default_folder(os.environ))
-        writer = Writer(folder, say, is_private=not settings.records, hide=secrets.hide)
+        writer = Writer(folder, say, is_private=not settings.records, secrets=secrets)
     with contextlib.closing(writer) if writer else contextlib.nullcontext():
         launch = Launch(secrets.command, writer)
         _supervise(supervisor, command, launch, replace(settings, records=None), arguments)
 
-    summary = launch.summary()
+    summary = secrets.hide(launch.summary())
     reports = {
         run["run"]: _report_command(writer, launch.record_id(run["run"]), arguments)
         for run in summary["runs"]
     }
     for line in _summary.as_text(summary, reports):
         show(line)
-    if arguments.summary:
-        _summary_file.write(Path(arguments.summary), summary)
+    if summary_file:
+        summary_file.write(summary)
     has_passed = min_mfu is None or _passes(summary["runs"], min_mfu)
     return int(summary["exit_code"] or (0 if has_passed else GATE_FAILED))
 

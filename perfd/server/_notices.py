@@ -75,7 +75,7 @@ def run_notices(
             since=(stepped_at or started_at) if view.local_devices else seen_at,
             message=_joined(
                 cause
-                or ("" if has_failed else "One rank or more was killed, or cannot reach perfd."),
+                or ("" if has_failed else "One or more ranks were killed, or cannot reach perfd."),
                 "Read the job's log.",
             ),
         )
@@ -86,7 +86,9 @@ def run_notices(
             run=name,
             title=f"{name} is stalled",
             since=now - view.stall.seconds,
-            message=_joined(view.stall.message, "Run `perfd stacks` to see where each rank is."),
+            message=_joined(
+                view.stall.message, "See where each rank is, with `perfd stacks` or py-spy."
+            ),
         )
     elif stages and view.state in ("starting", "paused"):
         yield Notice(

@@ -5,6 +5,8 @@ from typing import Annotated, Any
 
 from fastapi import FastAPI, Query, Request, Response
 
+from perfd._records import Json
+from perfd._records.launches import DID_NOT_END
 from perfd._records.report import launch_report
 from perfd._records.withholding import without_evidence
 from perfd.protocol import RECORDS_PATH
@@ -16,13 +18,24 @@ from perfd.server.replies import Problem, Records, as_json
 _JSON = "application/json"
 
 
+def _is_continued(brief: Json, others: list[Json]) -> bool:
+    """A daemon that restarts begins a new record of each live run, which has the totals too."""
+    return brief["state"] == DID_NOT_END and any(
+        other["run"] == brief["run"]
+        and other["start_time"] < brief["update_time"] < other["update_time"]
+        for other in others
+    )
+
+
 def add_to(app: FastAPI, recorder: Recorder, receiver: Receiver) -> None:
     @app.get(RECORDS_PATH, response_model=Records)
     async def get_records(
         run: Annotated[str | None, Query(description="Only the runs with this name.")] = None,
     ) -> Response:
         """The daemon's current and past runs in brief, as `perfd runs --json` has them."""
-        records = Records(current=recorder.current(run), past=recorder.past.briefs(run))
+        current, past = recorder.current(run), recorder.past.briefs(run)
+        past = [each for each in past if not _is_continued(each, [*current, *past])]
+        records = Records(current=current, past=past)
         return Response(as_json(records), media_type=_JSON)
 
     @app.get(

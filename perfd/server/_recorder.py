@@ -134,7 +134,7 @@ class Recorder:
 
     def _look(self, name: str) -> Incremental[None]:
         run, launch = self._ledger.runs.get(name), self._launches.get(name)
-        if run and not run.has_a_launch:
+        if run and not run.has_processes(run.launch_began_in):
             run = None
         if launch and (run is None or launch.key != _key(run) or not run.unexpired(self._clock())):
             self._close(self._launches.pop(name), is_withdrawn=self._was_withdrawn(launch, run))

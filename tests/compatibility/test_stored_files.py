@@ -53,6 +53,12 @@ def test_a_summary_of_81f5a2f_is_a_baseline(capsys):
     assert any("baseline does not name its attention" in note for note in result["notes"])
 
 
+def test_the_summaries_of_a_jobs_nodes_are_not_added_up(capsys, tmp_path):
+    (other := tmp_path / "node1.json").write_bytes(SUMMARY.read_bytes())
+    report = as_json(capsys, "report", SUMMARY, other, "--price", 1)
+    assert (report["device_hours"], report["cost"], len(report["notes"])) == (None, None, 1)
+
+
 def test_each_run_of_an_old_sweep_has_only_its_own_time(capsys):
     runs = json.loads(SWEEP.read_bytes())["runs"]
     hours = [run["world_devices"] * sum(run["lifetime_seconds"].values()) / 3600 for run in runs]

@@ -47,15 +47,15 @@ def test_it_stands_alone_and_has_every_part(report):
 
 @pytest.mark.parametrize(("action", "width"), [("hover", 1100), ("tap", 360)])
 def test_a_dip_gives_its_value_and_its_clock_time(report, sim, tmp_path, action, width):
-    """From 400 s to 404 s of 800 s, one step takes four times as long."""
+    """From 800 s to 816 s of 1600 s, the steps take four times as long."""
     daemons, ranks = Recordings(sim), sim.job(1)
-    for steps, seconds in ((400, 1), (1, 4), (396, 1)):
+    for steps, seconds in ((800, 1), (4, 4), (784, 1)):
         sim.train(ranks, steps, seconds=seconds)
     ranks[0].end()
     page = report(*write(tmp_path, daemons.central.records))
     look(page.driver, width, 800)
-    getattr(page, action)(".plot", "", 0.507)
-    moments = (time.localtime(UNIX_OFFSET + 1000 + seconds) for seconds in (400, 402))
+    getattr(page, action)(".plot", "", 0.512)
+    moments = (time.localtime(UNIX_OFFSET + 1000 + seconds) for seconds in range(800, 816))
     assert page.texts(".tip b") == ["MFU 10.0%"]
     assert page.texts(".tip div")[0][-8:] in {time.strftime("%H:%M:%S", each) for each in moments}
 

@@ -33,10 +33,9 @@ def test_it_says_how_many_points_each_cause_took(compare):
 
 
 def test_a_gain_does_not_hide_a_loss(compare):
-    result = compare({"data": 0.25}, {"transfer": 0.6})
-    assert (
-        "MFU fell from 32% to 26.7%. Other changes hide a part of the 10.7 points from comm"
-        in result.out
+    assert compare({"data": 0.25}, {"transfer": 0.6}).out.splitlines()[0] == (
+        "MFU fell from 32% to 26.7%. The main cause is communication, with 10.7 points. "
+        "Other causes gained 5.3."
     )
 
 
@@ -97,5 +96,17 @@ def test_a_summary_of_nothing_fails_the_gate(perfd, tmp_path):
     assert (result.code, "nothing was reported" in result.out) == (3, True)
 
 
-def test_it_says_when_a_run_did_not_end(compare):
-    assert "The candidate did not end" in compare({}, {"status": None}).out
+@pytest.mark.parametrize(("status", "why"), [(None, "did not end"), ("failed", "failed")])
+def test_a_candidate_that_went_wrong_fails_the_gate(compare, status, why):
+    result = compare({}, {"status": status}, "--max-drop", "5%")
+    assert (result.code, result.out.splitlines()[-1]) == (
+        3,
+        f"--max-drop 5% failed: the candidate {why}.",
+    )
+
+
+def test_one_name_twice_compares_its_two_latest_launches(perfd):
+    write(perfd.folder, [record_of(transfer=1.1)])
+    assert "has only one launch" in perfd("compare", "job", "job").err
+    write(perfd.folder, [record_of(at=1000), record_of(at=2000, transfer=0.35)])
+    assert perfd("compare", "job", "job").out.startswith("MFU fell from 40% to 32%")

@@ -1,11 +1,14 @@
 """Several nodes' records of one launch, against arithmetic and a daemon that had every rank."""
 
+import json
+
 import pytest
 from pytest import approx
 
 from perfd._records.launches import launches_of
 from perfd._records.report import launch_report
 from tests.support.recording import Recordings
+from tests.support.snapshots import crashed
 
 
 def report_of(records, price=None):
@@ -78,6 +81,20 @@ def test_a_node_that_has_missed_half_of_the_launch_is_left_out(sim, daemons):
     report = report_of([*lost, *daemons.nodes["node0"].records])
     assert (report["state"], report["mfu_ratio"]) == ("finished", approx(0.2, abs=0.001))
     assert (report["device_hours"], report["trained_estimated"]) == (approx(1600 / 3600), True)
+
+
+def test_the_node_that_crashed_first_leads_although_its_record_is_short(sim, daemons):
+    ranks = sim.job(2, per_node=1)
+    sim.train(ranks, 40)
+    timeout = {"exception": "DistBackendError", "message": "timed out", "from_a_peer": True}
+    for rank, failure in ((ranks[1], crashed("", "disk quota")["failure"]), (ranks[0], timeout)):
+        sim.deliver(json.dumps(json.loads(rank.wire("failed")) | {"failure": failure}).encode())
+        rank.kill()
+        sim.wait(200)
+    report = report_of(daemons.node_records())
+    assert [group["ranks"] for group in report["evidence"]["failures"]] == [[1], [0]]
+    assert "disk quota" in report["findings"][0]["message"]
+    assert report["device_hours"] == approx(2 * 240 / 3600)
 
 
 def test_launches_at_other_times_or_on_other_hosts_stay_apart(sim, daemons):

@@ -106,12 +106,19 @@ def test_a_command_that_fails_before_it_trains_has_a_record_too(perfd_run, perfd
     assert "exit code 7" in perfd.out
 
 
-def test_no_secret_is_stored(perfd_run, perfd):
+def test_no_secret_is_stored(perfd_run, perfd, tmp_path):
     failure = {"exception": "OSError", "message": "hunter2hunter2 was refused"}
     runs = [{"status": "failed", "failure": failure}]
-    perfd_run(runs=runs, more=["--hf-token", "hunter2hunter2", "--lr", "3e-4", "\udcff"])
+    (summary := tmp_path / "s.json").touch(0o600)
+    perfd_run(
+        "--summary",
+        summary,
+        runs=runs,
+        more=["--hf-token", "hunter2hunter2", "--lr", "3e-4", "\udcff"],
+    )
     (path,) = perfd.folder.iterdir()
-    assert b"hunter2" not in path.read_bytes()
+    assert b"hunter2" not in path.read_bytes() + summary.read_bytes()
+    assert stat.S_IMODE(summary.stat().st_mode) == 0o600
     assert "--hf-token '***' --lr 3e-4" in perfd("report").out
     assert "OSError: *** was refused" in perfd.out
 

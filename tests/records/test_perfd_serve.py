@@ -48,6 +48,8 @@ def test_records_outlive_the_daemon_and_the_next_one_shows_them(serve, perfd, tm
 
     daemon = serve(env={"PERFD_RECORDS": folder})
     wait_for(lambda: {r["run"]: r["state"] for r in daemon.get(PATH)["past"]} == expected)
+    daemon.post(snapshot("live", 1000))
+    wait_for(lambda: {r["run"] for r in daemon.get(PATH)["past"]} == {"done", "cancelled"})
 
 
 def test_a_folder_that_does_not_work_costs_one_warning(serve):

@@ -26,6 +26,11 @@ HF = "hf_" + "aB3" * 11
         "sh -c 'export HF_TOKEN=§ && train --auth § --lr 1'",
         "sh -c 'wandb login § && train'",
         "wandb login §",
+        "sh -c 'train --hf-token \\\n  § --lr 1'",
+        "sh -c 'train --token\t§;train --lr 1'",
+        "sh -c 'HF_TOKEN=§ train --lr 1'",
+        "curl -H 'Authorization: Token §'",
+        "train postgres://me:a/§@db/runs",
     ],
 )
 def test_a_secret_is_found_by_its_place(command):
@@ -55,9 +60,15 @@ def test_only_the_secret_is_replaced(command, expected):
 
 def test_an_ordinary_command_stays_whole():
     command = shlex.split(
-        "torchrun --nproc-per-node 8 /home/me/work/train.py --tokenizer gpt2 --max-tokens 4096 "
+        "torchrun --nproc-per-node 8 /usr/bin/train.py --tokenizer gpt2 --max-tokens 4096 "
         "--keys a,b --monkey 3 --use_auth_token --bypass 1 --model hf_models/task-specific-llama "
         "--rdzv-endpoint node1:29500 --data https://host/token/file model.tokenizer=gpt2 "
-        "basic config"
+        "basic config --eos_token <eos> https://host:8080/model@main"
     )
-    assert Secrets(command, {"PWD": "/home/me/work", "SHORT_KEY": "8"}).command == command
+    assert Secrets(command, {"PWD": "/usr/bin", "SHORT_KEY": "8"}).command == command
+
+
+def test_a_message_hides_a_secret_that_was_cut_and_a_key_of_a_known_form():
+    secrets = Secrets(["--api-key", key := "0123456789abcdef" * 4], {})
+    evidence = {"failures": [{"title": f"bad: {key[:30]}. See {HF}"}], "file": key}
+    assert secrets.hide(evidence) == {"failures": [{"title": "bad: ***. See ***"}], "file": key}

@@ -88,10 +88,10 @@ class Run:
         if is_a_restart:
             self.restarted_at.append(process.started_at)
 
-    @property
-    def has_a_launch(self) -> bool:
-        """False if only an earlier launch is left, because the latest one's processes withdrew."""
-        return any(p.seen_in_attempt >= self.launch_began_in for p in self.processes.values())
+    def has_processes(self, since: Since) -> bool:
+        """Return False if only earlier attempts are left, because later processes withdrew."""
+        first = self.first_attempt(since)
+        return any(process.seen_in_attempt >= first for process in self.processes.values())
 
     @property
     def has_ended_on_purpose(self) -> bool:

@@ -12,8 +12,8 @@ function roundAbove(value) {
 function chart({ title, key, format, axisFormat, colour }, history, events, from, to) {
   const length = history.interval_seconds;
   const points = history.points.filter((point) => isKnown(point[key]) && point.time + length > from && point.time < to);
-  if (!points.length) return null;
-  const highest = roundAbove(Math.max(...points.map((point) => point[key])) || 1);
+  if (!points.some((point) => point[key] > 0)) return null;
+  const highest = roundAbove(Math.max(...points.map((point) => point[key])));
   const xOf = (time) => Math.min(Math.max((100 * (time - from)) / (to - from), 0), 100);
   const yOf = (point) => 100 - (100 * point[key]) / highest;
   const middleOf = (point) => xOf(point.time + length / 2);

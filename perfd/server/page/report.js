@@ -9,7 +9,7 @@ function draw() {
     element("p", "", `${figure(report.device_hours)} device-hours`, isKnown(report.cost) && `, which cost ${money(report.cost)}`),
   );
   const views = report.runs.map((run) => runView(run, report.price));
-  patch(document.querySelector("main"), [total, ...views, glossary()].filter(Boolean));
+  patch(document.querySelector("main"), [total, ...report.notes.map((note) => card("total", null, paragraph("", note))), ...views, glossary()].filter(Boolean));
 }
 
 document.title = `${printable(report.runs[0].run ?? "A command")} · perfd report`;

@@ -35,9 +35,9 @@ function runView(run, price) {
 function heading(run) {
   const facts = [
     isKnown(run.step) && `step ${whole(run.step)}`,
-    isKnown(run.world_devices) && `${whole(run.world_devices)} × ${run.device}`,
+    isKnown(run.world_devices) && `${whole(run.world_devices)} × ${run.device === "unknown" ? "unknown device" : run.device}`,
     isKnown(run.start_time) && `started ${fullTime(run.start_time)}`,
-    isKnown(run.end_time) && `ended ${dayAndTime(run.end_time)}`,
+    isKnown(run.end_time) && `${run.ended ? "ended" : "last report"} ${dayAndTime(run.end_time)}`,
     isKnown(run.wall_seconds) && (run.live ? `${elapsed(run.wall_seconds)} so far` : `took ${duration(run.wall_seconds)}`),
     isKnown(run.exit_code) && `exit code ${run.exit_code}`,
     !run.live && run.hosts.length > 0 && `recorded on ${run.hosts[0]}${run.hosts.length > 1 ? ` and ${run.hosts.length - 1} more` : ""}`,
@@ -107,7 +107,8 @@ function chartsCard(run) {
   const option = (text, value) => withAttributes(button("", () => choose("is recent", value), text), { "aria-pressed": value === isRecent });
   const charts = CHARTS.map((each) => chart(each, history, run.events, from, Math.max(to, from + 1)));
   const options = hasChoice && element("div", "options", option("Whole run", false), option("Last 10 min", true));
-  return charts.some(Boolean) && card("rates", "Over time", options, element("div", "charts", charts));
+  const body = charts.some(Boolean) ? element("div", "charts", charts) : element("p", "soft", "No step came in this time.");
+  return card("rates", "Over time", options, body);
 }
 
 // The trainer's own phases take a few colours in turn. Their names never enter a style.
