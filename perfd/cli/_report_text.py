@@ -47,7 +47,7 @@ def _run_lines(run: Json, price: float | None) -> Iterator[str]:
     for label, text in _launch_rows(run).items():
         yield from labelled(label, [text])
     if run["run"] is not None:
-        for label, text in figure_rows(run).items():
+        for label, text in figure_rows(run, "the recorded nodes'").items():
             if label not in _IN_THE_TABLE or not run["causes"]:
                 yield from labelled(label, [text])
         yield from labelled("cost", _cost_lines(run, price))

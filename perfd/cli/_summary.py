@@ -51,8 +51,8 @@ def _run_lines(run: dict[str, Any], report: str | None) -> list[str]:
     ]
 
 
-def figure_rows(run: dict[str, Any]) -> dict[str, str]:
-    """Return the run's main figures in words, by their labels."""
+def figure_rows(run: dict[str, Any], nodes: str = "this node's") -> dict[str, str]:
+    """Return the run's main figures in words, by their labels. `nodes` are those with its energy."""
     rows = {"MFU": "unknown", "tokens/s": "unknown", "tokens": "unknown", "step time": "unknown"}
     if run["mfu_ratio"] is not None:
         rows["MFU"] = f"{figure(100 * run['mfu_ratio'])}%"
@@ -104,7 +104,7 @@ def figure_rows(run: dict[str, Any]) -> dict[str, str]:
         amount = (
             f"{figure(joules / 3.6e6)} kWh" if joules >= 3.6e5 else f"{figure(joules / 1e3)} kJ"
         )
-        rows["energy"] = f"{amount} on the GPUs that perfd could read"
+        rows["energy"] = f"{amount} on {nodes} GPUs"
         if (per_joule := run["tokens_per_joule"]) is not None:
             rows["energy"] += f", {figure(per_joule)} tokens per joule"
     return rows
