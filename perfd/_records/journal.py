@@ -16,6 +16,11 @@ RECORD_VERSION = 1
 
 # Findings about the numbers say nothing once they have cleared. These are still worth knowing.
 _CAUSES = {kind.name for kind in KINDS.values() if kind.is_cause}
+# A later attempt that has made no step cannot say how the run's figures came about.
+_OF_THE_WORK = (
+    *("step", "world_size", "device", "precision", "attention", "flops_source", "peak_source"),
+    *("device_peak_flops_per_second", "trained_tokens"),
+)
 _MOST_EARLIER = 16
 _MOST_HOSTS = 64
 _SECONDS_PER_RANK = 0.05  # between two reads of all the ranks
@@ -41,6 +46,7 @@ class Journal:
         self.stages: dict[str, Json] = {}  # those that are under way
         self.start_time = self.client_start_time = math.inf  # a process starts before its client
         self.seen_at = -math.inf  # the time of its latest snapshot
+        self._of_the_work: Json = {}
         self._history = RateHistory()
         self._timeline = Timeline()
         self._findings: dict[tuple[str, int | None], Json] = {}  # each as it last read
@@ -73,6 +79,8 @@ class Journal:
         self.view = view | {"ranks": (), "stacks": None, "stages": list(self.stages)}
         if (evidence := view.get("evidence")) and evidence["time"] < self.start_time:
             self.view["evidence"] = None  # of an earlier launch under the same name
+        if view["step"] is not None:
+            self._of_the_work = {key: view.get(key) for key in _OF_THE_WORK}
         self._history.add(view)
         self._timeline.add(earlier, self.view, now)
         for finding in view["findings"]:
@@ -125,6 +133,9 @@ class Journal:
         held = {(finding["kind"], finding["rank"]) for finding in view["findings"]}
         earlier = [each for key, each in self._findings.items() if key not in held]
         device_seconds = view["world_devices"] * seconds + self._resized_device_seconds
+        # The attempt's last snapshot may have brought tokens that no view has shown with a step.
+        tokens = {"trained_tokens": view["trained_tokens"]} if view["trained_tokens"] else {}
+        view = view | self._of_the_work | tokens
         return summary_of(view, earlier[-_MOST_EARLIER:], max(device_seconds, 0))
 
     def head(self, header: Header, now: float) -> Json:

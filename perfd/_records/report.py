@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from perfd._records import Json
-from perfd._records.costs import costs
+from perfd._records.costs import STARTUP, costs
 from perfd._records.launches import DID_NOT_END, last_time, state_of, without_repeats
 from perfd._records.merge import merged
 from perfd._records.merged_summary import worst_first
@@ -130,6 +130,12 @@ def _notes(report: Json, record: Json, nodes: int) -> Iterator[str]:
         yield f"This report merges {nodes:,} records. Each finding comes from one of them."
     if report["restarts"] and report["processed_tokens"] != report["trained_tokens"]:
         yield "The tokens and the goodput may include earlier launches. The device-hours do not."
+    hours = {cause["cause"]: cause["device_hours"] for cause in report["causes"]}
+    if report["ended"] and report["seconds"] and hours.get(STARTUP, 0) > sum(hours.values()) / 2:
+        yield (
+            f"Start-up, restarts and shutdown took {hours[STARTUP] / sum(hours.values()):.0%} of "
+            "the launch. The rates and the losses cover only the other time."
+        )
     if record["start_time"] is None:
         yield "This is a summary, so it has no times and no history."
     told = {finding["message"] for finding in report["findings"]}

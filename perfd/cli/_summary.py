@@ -52,7 +52,7 @@ def _run_lines(run: dict[str, Any], report: str | None) -> list[str]:
 
 
 def figure_rows(run: dict[str, Any], nodes: str = "this node's") -> dict[str, str]:
-    """Return the run's main figures in words, by their labels. `nodes` are those with its energy."""
+    """Return the run's main figures in words, by their labels. Its energy is from `nodes`."""
     rows = {"MFU": "unknown", "tokens/s": "unknown", "tokens": "unknown", "step time": "unknown"}
     if run["mfu_ratio"] is not None:
         rows["MFU"] = f"{figure(100 * run['mfu_ratio'])}%"

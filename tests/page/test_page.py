@@ -6,6 +6,7 @@ import time
 import pytest
 from pytest import approx
 
+from tests.support.browser import look
 from tests.support.processes import Simulator, wait_for
 from tests.support.snapshots import (
     ODD_NAMES,
@@ -69,6 +70,12 @@ def test_an_empty_daemon_names_its_url_and_then_follows_a_run_into_the_past(page
     assert ended[-5:] in {time.strftime("%H:%M", time.localtime(ended_at - s)) for s in (0, 5)}
     assert 11 <= float(took.removesuffix(" s")) < 20
     assert page.texts(".empty h3") == ["No run is reporting now"]
+    is_cut = (
+        "return [...document.querySelectorAll('.number')].some(e => e.scrollWidth > e.clientWidth)"
+    )
+    for width in (360, 700, 1000):
+        look(page.driver, width, 800)
+        assert not page.js(is_cut), width
     page.click(".past a")
     assert (page.figures()["MFU"], page.texts(".title .badge")) == ("40.0%", ["finished"])
 

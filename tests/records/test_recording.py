@@ -126,6 +126,18 @@ def test_a_crash_and_its_restart_are_one_record_with_a_gap(sim):
     assert [mfu_at(report, at) for at in (59, 70, 90)] == [0.4, None, 0.4]
 
 
+def test_a_restart_that_never_trains_keeps_the_step_and_the_peak_of_the_work(sim):
+    daemons, ranks = Recordings(sim), sim.job(1, precision="fp32", attention="causal")
+    sim.train(ranks, 20)
+    end(ranks, "failed")
+    sim.wait(4)
+    sim.job(1, launch="second", peak_tflops=1)
+    sim.wait(100)
+    report = daemons.report()
+    assert (report["state"], report["step"], report["trained_tokens"]) == ("starting", 20, 20_000)
+    assert (report["device_peak_flops_per_second"], report["attention"]) == (1e15, "causal")
+
+
 def test_each_launch_under_one_name_has_its_own_record_and_totals(sim):
     daemons = Recordings(sim)
     for steps, flops in ((10, 4e14), (30, 1e14)):

@@ -13,7 +13,7 @@ const printable = (text) =>
 const isKnown = (value) => value !== null && value !== undefined;
 const known = (format) => (value) => (isKnown(value) ? format(value) : UNKNOWN);
 const digits = (count, more) => new Intl.NumberFormat("en-US", { maximumSignificantDigits: count, ...more }).format;
-const percent = known((ratio) => `${(100 * ratio).toFixed(1)}%`);
+const percent = known((ratio) => (ratio > 0 && ratio < 0.0005 ? "<0.1%" : `${(100 * ratio).toFixed(1)}%`));
 const wholePercent = known((ratio) => `${Math.round(100 * ratio)}%`);
 const whole = known((count) => Math.round(count).toLocaleString("en-US"));
 const short = known(digits(3, { notation: "compact" }));
