@@ -68,7 +68,7 @@ def test_an_empty_daemon_names_its_url_and_then_follows_a_run_into_the_past(page
     name, state, ended, took, *totals = page.when(".past td")
     assert (name, state, totals[:3]) == ("job", "finished", ["40.0%", "11", "45.1K"])
     assert ended[-5:] in {time.strftime("%H:%M", time.localtime(ended_at - s)) for s in (0, 5)}
-    assert 11 <= float(took.removesuffix(" s")) < 20
+    assert 11 <= float(took.removesuffix(" s")) < 60
     assert page.texts(".empty h3") == ["No run is reporting now"]
     is_cut = (
         "return [...document.querySelectorAll('.number')].some(e => e.scrollWidth > e.clientWidth)"

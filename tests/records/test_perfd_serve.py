@@ -67,8 +67,9 @@ def test_the_evidence_in_a_record_needs_the_token(serve, tmp_path):
     daemon = serve("--token", "hunter2", "--expire-after", "1", "--records", tmp_path / "records")
     token = {"Authorization": "Bearer hunter2"}
     daemon.post(crashed("job", "attend"), **token)
-    for part in ("current", "past"):
-        (brief,) = wait_for(lambda part=part: daemon.get(PATH)[part])
+    for is_past in (False, True):
+        wait_for(lambda is_past=is_past: not is_past or daemon.get(PATH)["past"])
+        (brief,) = wait_for(lambda: [each for part in daemon.get(PATH).values() for each in part])
         path = f"{PATH}/{brief['id']}"
         shown = [daemon.get(each) for each in (path, PATH, "/api/v1/runs?notices=true")]
         assert "attend" not in json.dumps(shown)

@@ -89,9 +89,9 @@ function runsCard(runs) {
     { title: "State", classes: "state", value: stateOf, show: badge },
     numbers("MFU", (run) => rates(run).mfu_ratio, percent),
     numbers("Tokens/s", (run) => rates(run).tokens_per_second, short, "wide"),
-    numbers("Step", (run) => run.step, whole, "wide"),
+    numbers("Step", (run) => run.step, whole, "wide long"),
     numbers("Devices", (run) => run.world_devices, whole, "wide"),
-    numbers("ETA", (run) => run.eta_seconds, duration, "wide"),
+    numbers("ETA", (run) => run.eta_seconds, duration, "wide long"),
     {
       title: "Trouble",
       classes: "trouble",
