@@ -6,7 +6,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from perfd._records import Json
@@ -31,18 +31,26 @@ def default_folder(environ: Mapping[str, str]) -> Path:
     )
 
 
-def replace_file(path: Path, data: bytes, mode: int = 0o666) -> None:
-    """Write a file so that a kill at any moment leaves either the old one or the new one."""
+@contextlib.contextmanager
+def draft_of(path: Path) -> Iterator[Path]:
+    """Give a file to write, which then takes the place of `path`. A kill leaves `path` whole."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+        yield draft
         draft.replace(path)
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def replace_file(path: Path, data: bytes, mode: int = 0o666) -> None:
+    with (
+        draft_of(path) as draft,
+        open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file,
+    ):
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def files_in(folder: Path) -> list[tuple[Path, os.stat_result]]:

@@ -10,6 +10,7 @@ from perfd._records.history import RateHistory
 from perfd._records.summary import summary_of
 from perfd._records.timeline import Timeline
 from perfd._version import __version__
+from perfd.accounting._evidence.words import as_ranges
 from perfd.accounting._kinds import KINDS
 
 RECORD_VERSION = 1
@@ -27,12 +28,16 @@ _SECONDS_PER_RANK = 0.05  # between two reads of all the ranks
 _LONGEST_SAVE_SECONDS = 30.0
 
 
+def new_id() -> str:
+    return os.urandom(4).hex()
+
+
 @dataclass
 class Header:
     """What a record says about the launch. The journal adds what it knows about the run."""
 
     start_time: float
-    id: str = field(default_factory=lambda: os.urandom(4).hex())
+    id: str = field(default_factory=new_id)
     command: list[str] | None = None
     end_time: float | None = None
     exit_code: int | None = None
@@ -82,7 +87,7 @@ class Journal:
         if view["step"] is not None:
             self._of_the_work = {key: view.get(key) for key in _OF_THE_WORK}
         self._history.add(view)
-        self._timeline.add(earlier, self.view, now)
+        self._timeline.add(earlier, self.view, self.seen_at)
         for finding in view["findings"]:
             if finding["kind"] in _CAUSES:
                 self._findings[finding["kind"], finding["rank"]] = finding
@@ -163,7 +168,7 @@ class Journal:
         return {
             **self.head(header, now),
             "rank_hosts": list(dict.fromkeys(row["host"] for row in every))[:_MOST_HOSTS],
-            "reporting_ranks": ranks.as_ranges(r["rank"] for r in every if r["step"] is not None),
+            "reporting_ranks": as_ranges(sorted(r["rank"] for r in every if r["step"] is not None)),
             "dropped_counts": self._has_dropped_counts,
             "history": self._history.as_json(),
             **self._timeline.as_json(),

@@ -4,16 +4,15 @@ from collections.abc import Callable, Iterator, Sequence
 
 from perfd._records import Json, ranks
 from perfd._records.history import Buckets, Rates
-from perfd._records.launches import last_time, without_repeats
+from perfd._records.launches import last_time
 from perfd._records.merged_summary import merged_summary
 from perfd.accounting._summary.evidence import CAUSE_KINDS
 
 _SAME_EVENT_SECONDS = 30.0
 
 
-def merged(launch: Sequence[Json]) -> Json:
-    """Return one record of the whole launch."""
-    parts = without_repeats(launch)
+def merged(launch: Sequence[Json], parts: Sequence[Json]) -> Json:
+    """Return one record of the whole launch. `parts` are its records without repeats."""
     if len(launch) == 1:
         return parts[0]
     # A record that repeats others' ranks may have seen more, such as before a daemon's restart.

@@ -5,6 +5,7 @@ figures, weighted by their numbers of ranks.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from perfd._records import Json
 from perfd._records.ranks import count_in
@@ -33,15 +34,15 @@ def merged_summary(records: Sequence[Json]) -> Json:
         w * (p["device_peak_flops_per_second"] or 1) for w, p in zip(weights, parts, strict=True)
     ]
 
-    def column(key: str) -> list[Json]:
+    def column(key: str) -> list[Any]:
         return [part[key] for part in parts]
 
     run = dict(parts[0])
-    run |= {key: _mean([part[key] for part in parts], weights) for key in _MEANS}
-    run |= {key: _mean([part[key] for part in parts], peaks) for key in _OF_THE_PEAK}
-    run |= {key: "mixed" for key in _NAMES if len({part[key] for part in parts}) > 1}
+    run |= {key: _mean(column(key), weights) for key in _MEANS}
+    run |= {key: _mean(column(key), peaks) for key in _OF_THE_PEAK}
+    run |= {key: "mixed" for key in _NAMES if len(set(column(key))) > 1}
     for key in ("trained_tokens", "processed_tokens"):
-        mean = _mean([part[key] for part in parts], weights)
+        mean = _mean(column(key), weights)
         run[key] = None if mean is None else round(mean)
     for key in ("step", "restarts", "redone_steps"):
         run[key] = max((part[key] for part in parts if part[key] is not None), default=None)

@@ -1,7 +1,7 @@
 """Makes a record's table of ranks, and the list of the ranks that it covers."""
 
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 from perfd._records import Json
@@ -38,17 +38,6 @@ def worst_first(rows: Sequence[Json]) -> list[Json]:
         return not row["findings"], not is_down, -(row["seconds_per_flop_to_median_ratio"] or 0)
 
     return sorted(rows, key=badness)
-
-
-def as_ranges(numbers: Iterable[int]) -> list[list[int]]:
-    """Write numbers as pairs of a first and a last one: 0, 1, 2, 5 is [[0, 2], [5, 5]]."""
-    ranges: list[list[int]] = []
-    for number in sorted(set(numbers)):
-        if ranges and ranges[-1][1] == number - 1:
-            ranges[-1][1] = number
-        else:
-            ranges.append([number, number])
-    return ranges
 
 
 def count_in(ranges: Sequence[Sequence[int]]) -> int:

@@ -9,6 +9,7 @@ from perfd._records.launches import DID_NOT_END, last_time, state_of, without_re
 from perfd._records.merge import merged
 from perfd._records.merged_summary import worst_first
 from perfd._records.ranks import count_in
+from perfd._records.summary import INCOMPLETE
 
 REPORT_VERSION = 1
 
@@ -68,7 +69,8 @@ def brief_of(record: Json, state: str) -> Json:
 
 def launch_report(launch: Sequence[Json], price: float | None, now: float) -> Json:
     """Return one entry of a report's `runs`. If nothing was reported, its `run` is None."""
-    record, parts = merged(launch), without_repeats(launch)
+    parts = without_repeats(launch)
+    record = merged(launch, parts)
     state = min((state_of(part, now) for part in parts), key=worst_first)
     summary, brief = record["summary"] or {}, brief_of(record, state)
     report = {
@@ -116,7 +118,7 @@ def _notes(report: Json, record: Json, nodes: int) -> Iterator[str]:
     elif report["state"] == "silent":
         yield "The run did not end: one or more ranks stopped reporting. Read the job's log."
     elif record["summary"] and record["ended"] and not report["complete"]:
-        yield "Not every rank sent a last snapshot, so the last seconds may be missing."
+        yield INCOMPLETE
     if record["summary"] is None:
         yield "No run has reported from this command."
         return

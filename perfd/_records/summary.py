@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from perfd._records import Json
 
 SUMMARY_VERSION = 1
-ENDED_ON_PURPOSE = ("finished", "exited", "cancelled")
-ENDED = (*ENDED_ON_PURPOSE, "failed")
+ENDED = ("finished", "exited", "failed", "cancelled")
+INCOMPLETE = "Not every rank sent a last snapshot, so the last seconds may be missing."
 
 _FROM_VIEW = (
     "simulated",

@@ -31,9 +31,8 @@ class Timeline:
         self._omitted = 0
         self._evidence_time: float | None = None
 
-    def add(self, earlier: Json | None, view: Json, now: float) -> None:
-        """Take the next view, with the run's `stages`. `now` is when the view was made."""
-        seen_at = view.get("last_seen_time_seconds") or now
+    def add(self, earlier: Json | None, view: Json, seen_at: float) -> None:
+        """Take the next view, with the run's `stages`, and the time of its latest snapshot."""
         has_restarted = earlier is not None and self._note_restart(earlier, view)
         is_late = seen_at - view["start_time_seconds"] > _LATE_SECONDS
         if earlier is None and is_late and view["step"] is not None:

@@ -4,7 +4,7 @@ import time
 
 from perfd._records import Json
 from perfd._records.folder import Writer
-from perfd._records.journal import Header, Journal
+from perfd._records.journal import Header, Journal, new_id
 from perfd._records.summary import SUMMARY_VERSION
 
 _CLOCK_SECONDS = 0.5  # by which two estimates of a process's start may differ
@@ -85,7 +85,7 @@ class Launch:
 
     def _own_header(self, name: str, journal: Journal) -> Header:
         if name not in self._ids:
-            self._ids[name] = Header(0).id if self._ids else self._header.id
+            self._ids[name] = new_id() if self._ids else self._header.id
         if journal.is_live or name not in self._starts:
             self._starts[name] = self._start_of(journal)
         header = Header(self._starts[name], self._ids[name], self._header.command)

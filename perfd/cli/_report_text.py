@@ -72,7 +72,7 @@ def _run_lines(run: Json, price: float | None) -> Iterator[str]:
 def _launch_rows(run: Json) -> dict[str, str]:
     rows = {}
     if run["start_time"] is not None:
-        rows["started"] = clock(run["start_time"], "%Y-%m-%d %H:%M:%S %Z")
+        rows["started"] = clock(run["start_time"])
     if run["wall_seconds"] is not None:
         code = "" if run["exit_code"] is None else f", exit code {run['exit_code']}"
         rows["took"] = f"{duration(run['wall_seconds'])}{code}"

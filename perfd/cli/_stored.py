@@ -67,12 +67,15 @@ class Store:
 
     def latest_two(self, name: str) -> list[list[Json]]:
         """Return a run's two latest launches, the earlier first. A file or an id has none."""
-        named = [] if _is_a_file(name) else [x for x in self.launches() if name_of(x[0]) == name]
+        named = [] if _is_a_file(name) else self._launches_of_run(name)
         if len(named) == 1:
             raise CommandError(
                 f"{name} has only one launch, so there is nothing to compare it with"
             )
         return [_in_full(launch) for launch in reversed(named[:2])]
+
+    def _launches_of_run(self, name: str) -> list[list[Json]]:
+        return [launch for launch in self.launches() if name_of(launch[0]) == name]
 
     def _records_of(self, name: str | None) -> list[Json]:
         if name is not None and _is_a_file(name):
@@ -85,7 +88,7 @@ class Store:
             if not launches:
                 raise CommandError(f"there is no record in {self.folder}. `perfd run` makes one")
             return launches[0]
-        named = [launch for launch in launches if name_of(launch[0]) == name]
+        named = self._launches_of_run(name)
         if len(named) > 1:
             say(f"{name} has {len(named):,} launches. This is the latest; `perfd runs` lists them")
         if named:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from perfd._records.summary import ENDED
+from perfd._records.summary import ENDED, INCOMPLETE
 from perfd.cli._evidence import group_lines, groups_of, headline
 from perfd.cli._words import duration, figure, money, short
 
@@ -35,7 +35,7 @@ def labelled(label: str, lines: Iterable[str]) -> list[str]:
 def _run_lines(run: dict[str, Any], report: str | None) -> list[str]:
     notes = [*run["absent"].values(), *(finding["message"] for finding in run["findings"])]
     if not run["complete"]:
-        notes.append("Not every rank sent a last snapshot, so the last seconds may be missing.")
+        notes.append(INCOMPLETE)
     ending = run["state"] if run["state"] in ENDED else "last reported"
     ending = "was cancelled" if ending == "cancelled" else ending
     step = "" if run["step"] is None else f" at step {run['step']}"

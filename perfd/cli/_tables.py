@@ -14,7 +14,6 @@ from perfd.protocol import printable
 
 Seen = dict[str, Any]
 
-_UNKNOWN = "-"
 _NAMES, _NARROWEST = ("Run", "Host", "Node", "Trouble"), 7
 STATE_STYLES = {
     **dict.fromkeys(("failed", "silent"), "red"),

@@ -28,7 +28,7 @@ def money(amount: float) -> str:
     return f"{amount:,.2f}" if amount >= 1 or not amount else figure(amount)
 
 
-def clock(unix_time: float, form: str = "%Y-%m-%d %H:%M:%S") -> str:
+def clock(unix_time: float, form: str = "%Y-%m-%d %H:%M:%S %Z") -> str:
     return time.strftime(form, time.localtime(unix_time))
 
 

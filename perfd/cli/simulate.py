@@ -2,13 +2,13 @@
 
 import argparse
 import contextlib
-import os
 import shlex
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
+from perfd._records.folder import draft_of
 from perfd.cli._arguments import within
 from perfd.cli._daemon import StopSignals, add_flags, given_flags, settings_from
 from perfd.cli._messages import CommandError, say
@@ -110,14 +110,8 @@ def _whole_or_not_at_all(path: Path) -> Iterator[TextIO]:
         with path.open("w", encoding="utf-8") as file:
             yield file
         return
-    path = path.resolve()
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with draft.open("w", encoding="utf-8") as file:
-            yield file
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with draft_of(path.resolve()) as draft, draft.open("w", encoding="utf-8") as file:
+        yield file
 
 
 def _play(arguments: argparse.Namespace, settings: Settings) -> None:

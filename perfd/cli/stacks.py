@@ -11,6 +11,7 @@ from perfd.cli._arguments import within
 from perfd.cli._daemons import Daemons
 from perfd.cli._evidence import Json, group_lines, groups_of, headline
 from perfd.cli._messages import print_lines, say
+from perfd.cli._words import clock
 from perfd.client._transport import Connection
 from perfd.protocol import RUNS_PATH, STACKS_PATH
 
@@ -88,7 +89,7 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
         yield from _run_lines(run)
         yield ""
     for evidence in found["expired_evidence"]:
-        when = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(evidence["time"]))
+        when = clock(evidence["time"])
         yield f"{evidence['run']}: expired on {evidence['daemon']}. This is from {when}"
         yield headline(evidence)
         yield from _groups(groups_of(evidence), evidence["omitted_ranks"])

@@ -34,7 +34,8 @@ def add_to(app: FastAPI, recorder: Recorder, receiver: Receiver) -> None:
     ) -> Response:
         """The daemon's current and past runs in brief, as `perfd runs --json` has them."""
         current, past = recorder.current(run), recorder.past.briefs(run)
-        past = [each for each in past if not _is_continued(each, [*current, *past])]
+        every = [*current, *past]
+        past = [each for each in past if not _is_continued(each, every)]
         records = Records(current=current, past=past)
         return Response(as_json(records), media_type=_JSON)
 

@@ -8,8 +8,6 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from pydantic import TypeAdapter
-
 from perfd._records import Json
 from perfd._records.folder import Writer
 from perfd._records.journal import Header, Journal
@@ -22,10 +20,10 @@ from perfd.accounting.views import RunView
 from perfd.protocol import Snapshot
 from perfd.server._past_runs import PastRuns
 from perfd.server._scheduler import CooperativeScheduler
+from perfd.server.replies import as_plain
 
 _logger = logging.getLogger("perfd.server")
 
-_VIEW = TypeAdapter(RunView)
 _PERIOD_SECONDS = 2.0
 _LONGEST_PERIOD_SECONDS = 7.0  # for a run that has lived for a while
 _SECONDS_PER_PROCESS = 0.004  # a view costs time, so a large daemon looks at its runs less often
@@ -150,7 +148,7 @@ class Recorder:
         if view is None or (launch and launch.header.end_time and _is_older(view, launch.journal)):
             return
         journal = launch.journal if launch else Journal()
-        journal.add(_VIEW.dump_python(view, mode="json"), now)
+        journal.add(as_plain(view), now)
         launch = self._launches[name] = launch or _Launch(
             key, journal, Header(journal.start_time), now
         )

@@ -8,17 +8,14 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from perfd.accounting._evidence_views import Evidence
 from perfd.accounting._kinds import KINDS
 from perfd.accounting._summary.merge import merge_daemon_views
 from perfd.accounting._summary.ranks import worst_first
 from perfd.accounting._windows import recent_rates
 from perfd.accounting.views import STATES, RunView
-from perfd.server.replies import Runs
+from perfd.server.replies import Runs, as_plain
 
 _RUNS = TypeAdapter(Runs)
-_VIEW = TypeAdapter(RunView)
-_EVIDENCE = TypeAdapter(Evidence)
 
 
 def parse(reply: dict[str, Any]) -> Runs:
@@ -61,10 +58,10 @@ def overview(answers: Mapping[str, Runs]) -> dict[str, Any]:
     }
     return {
         "time": max((answer.time for answer in answers.values()), default=None),
-        "runs": [_VIEW.dump_python(view, mode="json") for view in views],
+        "runs": [as_plain(view) for view in views],
         "history": history,
         "expired_evidence": [
-            {"run": name, "daemon": url, **_EVIDENCE.dump_python(evidence, mode="json")}
+            {"run": name, "daemon": url, **as_plain(evidence)}
             for url, answer in answers.items()
             for name, evidence in answer.expired_evidence.items()
         ],

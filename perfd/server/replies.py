@@ -97,3 +97,10 @@ def _adapter(kind: type) -> TypeAdapter[Any]:
 def as_json(reply: Reply) -> bytes:
     kind: type = type(reply)
     return _adapter(kind).dump_json(reply)
+
+
+def as_plain(value: RunView | Evidence) -> dict[str, Any]:
+    """Return a part of a reply in plain JSON types."""
+    kind: type = type(value)
+    plain: dict[str, Any] = _adapter(kind).dump_python(value, mode="json")
+    return plain

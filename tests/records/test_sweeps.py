@@ -5,7 +5,7 @@ import json
 from pytest import approx
 
 from perfd.cli._launch import Launch
-from perfd.server._recorder import _VIEW
+from perfd.server.replies import as_plain
 
 
 class Saved:
@@ -17,9 +17,7 @@ class Saved:
 
 
 def look(sim, launch):
-    views = {
-        view.run: _VIEW.dump_python(view, mode="json") for view in sim.ledger.views(sim.now, "t")
-    }
+    views = {view.run: as_plain(view) for view in sim.ledger.views(sim.now, "t")}
     launch.add(views, sim.ledger.unix_time(sim.now), sim.limits.expire_after)
     launch.save()
 

@@ -19,12 +19,18 @@ class Verdict(NamedTuple):
     plain_message: str  # without file names, functions and exceptions
 
 
-def rank_ranges(ranks: Iterable[int]) -> str:
-    """Write sorted ranks as `0-36, 38`."""
+def as_ranges(ranks: Iterable[int]) -> list[list[int]]:
+    """Return sorted ranks as pairs of a first and a last one: 0, 1, 2, 5 is [[0, 2], [5, 5]]."""
     ranges = []
     for _, run in groupby(enumerate(ranks), lambda each: each[1] - each[0]):
-        first, *rest = (rank for _, rank in run)
-        ranges.append(f"{first}-{rest[-1]}" if rest else str(first))
+        numbers = [rank for _, rank in run]
+        ranges.append([numbers[0], numbers[-1]])
+    return ranges
+
+
+def rank_ranges(ranks: Iterable[int]) -> str:
+    """Write sorted ranks as `0-36, 38`."""
+    ranges = [f"{first}-{last}" if last > first else str(first) for first, last in as_ranges(ranks)]
     return ", ".join(ranges[:_MOST_RANGES]) + ", ..." * (len(ranges) > _MOST_RANGES)
 
 
