@@ -117,7 +117,7 @@ class Journal:
     def has_news(self) -> bool:
         """Whether the run has done anything. A process may start, and end without training."""
         view = self.view or {}
-        has_work = view.get("step") is not None or view.get("trained_tokens")
+        has_work = self._of_the_work or view.get("trained_tokens")
         return bool(has_work or view.get("findings") or view.get("evidence") or self._findings)
 
     def is_due(self, now: float, header: Header) -> bool:

@@ -1,6 +1,7 @@
 """The time that each run of one `perfd run` command is charged for."""
 
 import json
+import time
 
 from pytest import approx
 
@@ -59,3 +60,16 @@ def test_a_launch_that_never_trains_does_not_show_the_one_before(sim):
     for sequence, status in enumerate(("running", "exited")):
         sim.deliver(json.dumps(idle | {"sequence": sequence, "status": status}).encode())
     assert sim.ledger.views(sim.now, "t") == []
+
+
+def test_a_run_without_tokens_keeps_its_record_while_it_restarts(sim):
+    launch = Launch(["torchrun"], saved := Saved())
+    sim.train(ranks := sim.job(1, tag="t"), 20, tokens=0, samples=8)
+    look(sim, launch)
+    ranks[0].kill()
+    sim.wait(5)
+    sim.job(1, tag="t", launch="second")
+    look(sim, launch)
+    launch.end(1, time.monotonic())
+    (record,) = saved.records.values()
+    assert (record["summary"]["step"], record["summary"]["mfu_ratio"]) == (20, approx(0.4))
