@@ -15,6 +15,7 @@ from perfd._fields import MAX_TEXT as MAX_TEXT
 from perfd._fields import Strict
 from perfd._fields import described as described
 from perfd._interrupts import suppress
+from perfd._labels import FOUND_KEYS, MAX_LABELS
 
 DEFAULT_PORT = 9473
 SNAPSHOTS_PATH = "/api/v1/snapshots"
@@ -340,6 +341,11 @@ class Snapshot(Strict):
     launch_id: str = described("Equal within a node, and changed by a restart, if known.", "")
     tag: str = described("Free text that selects this process in a query or an ending.", "")
     simulated: bool = described("Whether the work is invented, as by `perfd simulate`.", False)
+    labels: dict[str, str] | None = described(
+        'Who owns the run, such as {"team": "vision"}.',
+        None,
+        max_length=MAX_LABELS + len(FOUND_KEYS),
+    )
 
     scope: Scope | None = described("Whose work the counts are: this rank's or the job's.", None)
     shared_by: int = _number_of("Ranks that report the same work; each counts 1/N.")

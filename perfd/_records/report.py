@@ -62,6 +62,7 @@ def brief_of(record: Json, state: str) -> Json:
     return {
         **{key: summary.get(key) for key in _IN_BRIEF},
         **{key: record[key] for key in _FROM_RECORD},
+        "labels": summary.get("labels", {}),
         "state": state,
         "wall_seconds": seconds,
     }

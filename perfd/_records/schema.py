@@ -78,6 +78,7 @@ class Run(_Model):
     state: str
     complete: bool = True
     simulated: bool | None = None
+    labels: dict[str, str] = {}
     step: Count | None
     mfu_ratio: Amount | None
     hfu_ratio: Amount | None = None

@@ -40,6 +40,7 @@ def summary_of(view: Json, earlier_findings: Sequence[Json], device_seconds: flo
         "complete": view.get("complete", view["state"] in ENDED and not view["local_devices"]),
         **view["overall"],
         **{key: view.get(key) for key in _FROM_VIEW},  # a daemon may be older than we are
+        "labels": view.get("labels", {}),
         "device_hours": device_seconds / 3600,
         "earlier_findings": list(earlier_findings),
         "absent": {

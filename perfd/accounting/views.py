@@ -155,6 +155,7 @@ class Counters:
     energy_joules: float | None = None  # until a rank is joined to a GPU of this node
     device_seconds: dict[Activity, float] = field(default_factory=dict)
     phase_seconds: dict[str, float] = field(default_factory=dict)  # times the devices
+    waiting_seconds: float = 0.0  # the part of `communication` that was a wait for a slower rank
     # These rise only with reports after warm-up, together with `model_flops`.
     timed_capacity_flops: float = 0.0
     timed_tokens: float = 0.0
@@ -227,6 +228,9 @@ class RunView(Figures):
     local_gpus: tuple[str, ...] = described("The UUIDs of their GPUs, where known.")
     counters: Counters
     ranks: tuple[RankView, ...]
+    labels: dict[str, str] = field(
+        default_factory=dict, metadata={"description": "Who owns it, as its lowest rank here says."}
+    )
     complete: bool = described("Whether each of its ranks here has sent a last snapshot.", False)
     world_size: int = described("The number of its ranks, on all nodes.", 1)
     last_step_time_seconds: float | None = described("Unix time of its latest report.", None)

@@ -79,6 +79,8 @@ def _launch_rows(run: Json) -> dict[str, str]:
     if hosts := run["hosts"]:
         more = f" and {len(hosts) - _MOST_HOSTS:,} more" * (len(hosts) > _MOST_HOSTS)
         rows["host"] = ", ".join(hosts[:_MOST_HOSTS]) + more
+    if run["labels"]:
+        rows["labels"] = ", ".join(f"{key}={value}" for key, value in run["labels"].items())
     if run["command"]:
         rows["command"] = shlex.join(run["command"])
     first, *others = run["files"]

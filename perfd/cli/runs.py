@@ -9,6 +9,7 @@ import shlex
 import time
 from datetime import datetime
 
+from perfd._labels import parse_labels
 from perfd._records import Json
 from perfd._records.launches import DID_NOT_END
 from perfd._records.report import launch_report
@@ -26,7 +27,7 @@ _UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
 _KEYS = (
     *("id", "run", "state", "simulated", "start_time", "end_time", "ended", "wall_seconds"),
     *("exit_code", "step", "mfu_ratio", "tokens_per_second", "trained_tokens", "world_devices"),
-    *("device", "device_hours", "hosts", "command", "files"),
+    *("device", "device_hours", "hosts", "labels", "command", "files"),
 )
 
 
@@ -44,6 +45,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--since", type=_moment, metavar="WHEN", help="such as 12h, 7d or 2026-01-31")
     add("--host", metavar="HOST", help="a part of the name of a host that wrote a record")
     add(
+        "--label",
+        action="append",
+        type=_labels,
+        metavar="KEY=VALUE",
+        help="only runs with this label, such as team=vision; may be repeated",
+    )
+    add(
         "--limit",
         type=within(0, 10**9, int),
         metavar="N",
@@ -59,6 +67,13 @@ def _moment(text: str) -> float:
             return time.time() - float(ago[1]) * _UNITS[ago[2]]
         return datetime.fromisoformat(text.strip()).timestamp()
     raise argparse.ArgumentTypeError(f"must be like 30m, 12h, 7d or 2026-01-31, not {text!r}")
+
+
+def _labels(text: str) -> dict[str, str]:
+    try:
+        return parse_labels(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{error}, not {text!r}") from None
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -86,9 +101,11 @@ def _is_chosen(run: Json, arguments: argparse.Namespace) -> bool:
         text, pattern = text.casefold(), (pattern or "").casefold()
         return pattern in text or fnmatch.fnmatchcase(text, pattern)
 
+    wanted = (pair for labels in arguments.label or () for pair in labels.items())
     return (
         matches(run["run"] or "", arguments.name)
         and any(matches(host, arguments.host) for host in run["hosts"] or [""])
+        and all(run["labels"].get(key, "") == value for key, value in wanted)
         and run["state"] in (arguments.state or [run["state"]])
         and (arguments.since is None or run["start_time"] + run["wall_seconds"] >= arguments.since)
     )

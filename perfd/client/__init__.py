@@ -7,6 +7,7 @@ After `init`, nothing here raises, waits for the network, joins a collective or 
 device. The functions share one run for the whole process.
 """
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from perfd.client import _blocks, _default
@@ -44,6 +45,7 @@ def init(
     total_steps: int | None = None,
     warmup_steps: int | None = None,
     attention: str | None = None,
+    labels: Mapping[str, str] | None = None,
 ) -> None:
     """Start a run with these options, which `Client` describes. Optional; ends any earlier run."""
     _default.init(dict(locals()))

@@ -1,6 +1,7 @@
 """Defines `Client`, for a process that reports several runs."""
 
 import os
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from perfd.client._blocks import Loader, TimedBlock, pause, phase
@@ -27,6 +28,7 @@ class Client:
         total_steps: The step at which the run ends, for its ETA.
         warmup_steps: Steps left out of every rate. Default: 1.
         attention: A label for the attention convention that `flops` follows.
+        labels: Who owns the run, such as {"team": "vision"}. PERFD_LABELS adds to these.
 
     Raises:
         TypeError, ValueError: An argument is wrong. No method raises after that.
@@ -48,6 +50,7 @@ class Client:
         total_steps: int | None = None,
         warmup_steps: int | None = None,
         attention: str | None = None,
+        labels: Mapping[str, str] | None = None,
     ) -> None:
         arguments = dict(locals())
         del arguments["self"]

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from perfd import protocol
 from perfd._interrupts import reraise_interrupt, suppress
+from perfd._labels import MAX_LABELS, merged, parse_labels
 from perfd.client._log import WarnOnce
 
 
@@ -27,6 +28,7 @@ class Options:
     total_steps: int | None = None
     warmup_steps: int = 1
     attention: str | None = None
+    labels: Mapping[str, str] = field(default_factory=dict, hash=False)
     # These have a variable and no argument.
     token: str | None = field(default=None, repr=False)
     tag: str = ""
@@ -128,6 +130,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "total_steps": _number(1, protocol.MAX_INTEGER, whole=True),
     "warmup_steps": _number(0, protocol.MAX_INTEGER, whole=True),
     "attention": _text,
+    "labels": parse_labels,
     "token": protocol.parse_token,
     "tag": _text,
     "interval": _number(0.01, 3600, unit=" of seconds"),
@@ -142,6 +145,14 @@ _SECRET = ("token", "url")  # a refused URL may hold a password
 
 def _shown(name: str, value: object) -> str:
     return "" if name in _SECRET else f", not {value!r}"
+
+
+def _with_more_labels(given: Mapping[str, str], more: Mapping[str, str]) -> dict[str, str]:
+    """The script may name its project, and the cluster its team."""
+    labels = merged(given, more)
+    if len(labels) > MAX_LABELS:
+        raise ValueError(f"must have at most {MAX_LABELS} labels together with the script's")
+    return labels
 
 
 def wrong_variables(environ: Mapping[str, str]) -> list[tuple[str, str]]:
@@ -176,10 +187,11 @@ def resolve(
     for name, parse in _PARSERS.items():
         for variable in (f"PERFD_{name.upper()}", *_OTHER_VARIABLES.get(name, ())):
             text = protocol.read_variable(environ, variable)
-            if name in values or not text:
+            if (name in values and name != "labels") or not text:
                 continue
             try:
-                values[name] = parse(text)
+                value = parse(text)
+                values[name] = _with_more_labels(values[name], value) if name in values else value
             except ValueError as error:
                 reraise_interrupt(error)
                 problem = f"{variable} is ignored: it {error}{_shown(name, text)}"

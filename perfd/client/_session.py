@@ -15,6 +15,7 @@ from perfd.client._blocks import End, Loader, TimedBlock, timed
 from perfd.client._environment.device import Device, find_device
 from perfd.client._environment.identity import Identity, identify, run_counter
 from perfd.client._environment.launchers import RankInfo, has_process_group, in_worker_process
+from perfd.client._environment.owner import find_labels
 from perfd.client._environment.peak import measure_peak
 from perfd.client._environment.process import age_seconds, resident_bytes
 from perfd.client._evidence.failures import describe
@@ -317,6 +318,7 @@ class Session:
             # A process's start-up belongs to its first run.
             process_age_seconds=0.0 if run_counter.has_reported else age_seconds(),
             resident_bytes=resident_bytes,
+            find_labels=lambda: find_labels(os.environ),
         )
         self.log = self.recorder.log
         self.is_recording = False  # True from the first report to the end

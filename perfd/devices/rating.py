@@ -12,7 +12,7 @@ from perfd._compat import forward
 from perfd.devices.joining import WHOLE_UUID, Found, find
 from perfd.devices.peaks import Peaks, PeakTable, built_in_peaks, name_key
 from perfd.devices.readings import Gpu
-from perfd.protocol import PEAK_VARIABLES, PeakSource, Precision, Snapshot
+from perfd.protocol import MAX_UUIDS, PEAK_VARIABLES, PeakSource, Precision, Snapshot
 
 _UNREADABLE = (
     "The peak is unknown, because the value of {} is wrong. The trainer's log says why. "
@@ -27,6 +27,7 @@ _NO_REASONS: frozenset[str] = frozenset()
 _SLICE = re.compile(r"\s+MIG\s+\S+$", re.IGNORECASE)
 # vGPUs have names such as "GRID T4-2Q", "A10-24Q", "GB300X-1-35CME" and "... Blackwell DC-2-48".
 _VIRTUAL = re.compile(r"^GRID |-\d+([ABCQ]|CME)$|( DC|RTX 6000D)(-\d+)+$")
+_NVIDIA = re.compile(r"NVIDIA|Tesla|Quadro|GRID")
 _AND = " + "  # between the names of one process's devices, where they differ
 _UNNAMED = (
     "The device is not known: the trainer has not imported torch, and this daemon sees no GPU "
@@ -73,6 +74,7 @@ class PeakResolver:
         self._file = file_peaks
         self._table = built_in_peaks()
         self._boot_id = boot_id
+        self.gpus_in_use: set[str] = set()  # NVIDIA GPUs that ranks on this node have named
         self._peak = functools.lru_cache(maxsize=256)(self._look_up)
 
     def resolve(
@@ -84,6 +86,8 @@ class PeakResolver:
         named = [(uuid, each) for uuid, each in found if each or WHOLE_UUID.fullmatch(uuid)]
         own = [each for _, each in found if each]
         devices = self._devices(snapshot, own if len(own) == len(found) else [], gpus)
+        if self._is_local(snapshot) and _NVIDIA.match(snapshot.device_name or ""):
+            self.gpus_in_use.update(snapshot.device_uuids[: MAX_UUIDS - len(self.gpus_in_use)])
         peak, units = self._mean_peak(snapshot, devices), snapshot.device_units
         return DevicePeak(
             device=snapshot.device_name or _AND.join(sorted({d.name for d in devices})) or None,
@@ -108,12 +112,15 @@ class PeakResolver:
         is_elsewhere = bool(self._boot_id and one.boot_id) and one.boot_id != self._boot_id
         return is_elsewhere and _RATED_BY(one) == _RATED_BY(other)
 
+    def _is_local(self, snapshot: Snapshot) -> bool:
+        return bool(self._boot_id) and snapshot.boot_id == self._boot_id
+
     def _devices(self, snapshot: Snapshot, own: list[Found], gpus: Sequence[Gpu]) -> list[_Device]:
         """Return the process's devices, or one that stands for all.
 
         Return none if they are unknown.
         """
-        is_local = bool(self._boot_id) and snapshot.boot_id == self._boot_id
+        is_local = self._is_local(snapshot)
         candidates = [each.gpu for each in own] or [
             g for g in gpus if is_local and (g.up or g.name)
         ]

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from operator import attrgetter
 
+from perfd._labels import prometheus_name
 from perfd._version import __version__
 from perfd.accounting._kinds import BOTTLENECK, SLOWDOWN
 from perfd.accounting.views import STATES, RunView
@@ -59,6 +60,12 @@ _RUN = Group(
             "attention convention and source of the FLOPs (formula, counted or reported).",
             lambda run: [(tuple(getattr(run, name) for name in _INFO_LABELS), 1)],
             _INFO_LABELS,
+        ),
+        Metric(
+            "labels",
+            "Always 1. Each label of the run's owner is a label here, such as label_team.",
+            lambda run: [({prometheus_name(k): v for k, v in run.labels.items() if v}, 1)],
+            ("label_*",),
         ),
         Metric(
             "state",
@@ -282,6 +289,12 @@ _LOCAL = Group(
             "counters.phase_seconds",
         ),
         Metric(
+            "waiting_seconds_total",
+            "Device-seconds that this daemon's ranks waited for a slower rank of the same daemon. "
+            "They are a part of the phase communication.",
+            lambda run: [((), run.counters.waiting_seconds)] * bool(run.counters.phase_seconds),
+        ),
+        Metric(
             "all_device_seconds_total",
             "Device-seconds of this daemon's ranks, summed over all activities.",
             lambda run: [((), sum(s.values()) if (s := run.counters.device_seconds) else None)],
@@ -392,6 +405,11 @@ _DAEMON = Group(
             "nvml_poll_age_seconds",
             "Seconds since the daemon last finished a poll of NVML.",
             "node.poll_age_seconds",
+        ),
+        _field(
+            "expected_gpus",
+            "Number of NVIDIA GPUs that this node has, even if NVML shows none. It comes from the "
+            "PCI bus, from the node's own ranks, or from an earlier poll.",
         ),
         Metric(
             "snapshots_total",

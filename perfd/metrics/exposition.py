@@ -38,7 +38,12 @@ def collect(scrape: Scrape) -> Iterator[Metric]:
             family = _FAMILIES[metric.kind](name, metric.help, labels=label_names)
             for subject_labels, subject in subjects:
                 for labels, value in metric.samples(subject):
-                    if value is not None and math.isfinite(value):
+                    if value is None or not math.isfinite(value):
+                        continue
+                    if isinstance(labels, dict):
+                        named = dict(zip(group.labels, subject_labels, strict=True))
+                        family.add_sample(name, named | labels, value)
+                    else:
                         family.add_metric(subject_labels + labels, value)
             if family.samples:
                 yield family

@@ -17,6 +17,7 @@ class Scrape:
     snapshots: Mapping[str, int]  # by result
     refusals: Mapping[str, int] = field(default_factory=dict)  # by limit
     detector_errors: Mapping[str, int] = field(default_factory=dict)  # by kind of finding
+    expected_gpus: int | None = None
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,8 @@ class Metric:
 
     name: str
     help: str
-    samples: Callable[[Any], Iterable[tuple[Labels, float | None]]]  # None is left out
+    # A value of None is left out. Labels whose names vary come as a dict.
+    samples: Callable[[Any], Iterable[tuple[Labels | dict[str, str], float | None]]]
     labels: Labels = ()
 
     @property

@@ -18,6 +18,7 @@ from perfd.accounting._incremental import Incremental
 from perfd.accounting._summary.evidence import without_evidence
 from perfd.accounting._summary.ranks import worst_first
 from perfd.accounting.views import RunView
+from perfd.devices import _pci
 from perfd.devices.poller import Poller
 from perfd.devices.rating import PeakResolver
 from perfd.devices.readings import SIMULATED_DRIVER, NodeStatus
@@ -36,7 +37,7 @@ from perfd.server.settings import Settings
 __all__ = ["LIMITS", "SNAPSHOT_RESULTS", "App", "create_app"]
 
 LIMITS = (
-    *("body", "nesting", "name", "stages", "phases", "uuids", "evidence"),
+    *("body", "nesting", "name", "stages", "phases", "labels", "uuids", "evidence"),
     *("runs", "ranks", "memory"),
     *("connections", "headers", "pipelined", "slow_sender", "slow_reader", "buffers"),
 )
@@ -82,6 +83,13 @@ def create_app(
     def shown_node() -> NodeStatus:
         node = poller.status()
         return replace(node, gpus=(), xids=()) if settings.no_gpu_metrics else node
+
+    gpus_on_the_bus = _pci.count_gpus()
+
+    def expected_gpus() -> int | None:
+        on_the_bus = 0 if poller.status().driver == SIMULATED_DRIVER else gpus_on_the_bus
+        known = max(on_the_bus, len(resolver.gpus_in_use), len(poller.inventory))
+        return None if settings.no_gpu_metrics else known
 
     def note_gpus() -> None:
         now = ledger.unix_time(clock())
@@ -195,7 +203,8 @@ def create_app(
     def scrape(accept: str, accept_encoding: str) -> Incremental[Response]:
         views = yield from ledger.build_views(clock(), with_ranks=not settings.no_rank_metrics)
         views = [view for view in views if not view.provisional]
-        data = Scrape(views, shown_node(), receiver.results, app.refusals, ledger.detector_errors)
+        counts = receiver.results, app.refusals, ledger.detector_errors
+        data = Scrape(views, shown_node(), *counts, expected_gpus())
         body, headers = yield from exposition.negotiate(data, accept, accept_encoding)
         return Response(body, headers=headers)
 

@@ -17,6 +17,7 @@ MAX_NESTING = 200  # which is that of pydantic's parser
 _LIMITS_OF_LISTS = {
     "stages": "stages",
     "phases": "phases",
+    "labels": "labels",
     "stacks": "evidence",
     "failure": "evidence",
 }

@@ -8,6 +8,8 @@ from perfd.simulation.hardware import A100, H100, Node
 from perfd.simulation.timeline import Timeline
 
 Message = Snapshot | Ending
+# Every daemon refuses this, because its rank is not below its world size.
+INVALID = Snapshot(run="simulated-invalid", client_id="invalid", sequence=0, age_seconds=0, rank=1)
 
 
 class Cluster:

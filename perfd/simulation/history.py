@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from perfd.accounting import Ledger
+from perfd.accounting import InvalidSnapshotError, Ledger
 from perfd.client._transport import encode
 from perfd.devices.poller import Poller
 from perfd.devices.rating import PeakResolver
@@ -38,7 +38,10 @@ class _Daemon:
         self._poll()
         snapshot = parse_snapshot(encode(sent))
         device_peak = self._resolver.resolve(snapshot, self._poller.inventory)
-        self._results[self._ledger.ingest(snapshot, device_peak, self._clock())] += 1
+        try:
+            self._results[self._ledger.ingest(snapshot, device_peak, self._clock())] += 1
+        except InvalidSnapshotError:
+            self._results["invalid"] += 1
 
     def _poll(self) -> None:
         if not self._node.nvml_is_stuck:
@@ -52,6 +55,7 @@ class _Daemon:
             self._results,
             dict.fromkeys(LIMITS, 0),
             self._ledger.detector_errors,
+            len(self._poller.inventory),
         )
         return (line for line in render(scrape).decode().splitlines() if line[0] != "#")
 

@@ -28,6 +28,7 @@ class Recipe:
     mfu_ratio: float
     step_seconds: float
     tokens: int
+    team: str = "research"
     padding_tokens: int = 0
     recompute_ratio: float = 0.0  # of the model's FLOPs
     utilization_ratio: float = 0.98
@@ -57,7 +58,14 @@ class Job:
         self._cards = cards
         self._recipe = recipe
         self._options = replace(
-            options or Options(), interval=cluster.interval_seconds, simulated=True, tag=self._name
+            options or Options(),
+            interval=cluster.interval_seconds,
+            simulated=True,
+            tag=self._name,
+            labels={
+                "team": f"simulated-{recipe.team}",
+                "user": f"simulated-{name.split('-')[0]}-bot",
+            },
         )
         self._ranks: dict[Card, Recorder] = {}
         self._step = self._saved_step = 0

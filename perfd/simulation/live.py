@@ -10,7 +10,7 @@ from perfd.devices.readings import Gpu
 from perfd.protocol import ENDINGS_PATH, SNAPSHOTS_PATH, Ending
 from perfd.server.daemon import Daemon
 from perfd.server.settings import Address, Settings
-from perfd.simulation.cluster import Cluster, Message
+from perfd.simulation.cluster import INVALID, Cluster, Message
 from perfd.simulation.hardware import Node
 
 TIMEOUT_SECONDS = 3.0
@@ -104,6 +104,8 @@ def run(
         try:
             daemons.deliver(node, message)
         except DaemonError as error:
+            if message is INVALID:
+                return
             if failed_at is None:
                 complain(error)
             failed_at = time.monotonic() - origin

@@ -7,17 +7,18 @@ from functools import partial
 from typing import NamedTuple
 
 from perfd.client._options import Options
-from perfd.simulation.cluster import Cluster
+from perfd.simulation.cluster import INVALID, Cluster
 from perfd.simulation.jobs import Job, Recipe
 from perfd.simulation.timeline import Action
 
 PERIOD_SECONDS = 3600
 
-_PRETRAIN = Recipe(mfu_ratio=0.42, step_seconds=6, tokens=49152, recompute_ratio=0.2)
+_PRETRAIN = Recipe(mfu_ratio=0.42, step_seconds=6, tokens=49152, recompute_ratio=0.2, team="base")
 _FINETUNE = Recipe(
     mfu_ratio=0.18,
     step_seconds=2,
     tokens=2400,
+    team="tuning",
     padding_tokens=1600,
     utilization_ratio=0.71,
     compute_ratio=0.18,
@@ -26,7 +27,9 @@ _FINETUNE = Recipe(
     work_by_rank=(0.8, 1.6, 0.8, 0.8),
 )
 _SMALL = Recipe(mfu_ratio=0.3, step_seconds=1, tokens=16384, utilization_ratio=0.9)
-_GRPO = replace(_SMALL, mfu_ratio=0.12, step_seconds=4, compute_ratio=0.1, generation_ratio=0.6)
+_GRPO = replace(
+    _SMALL, mfu_ratio=0.12, step_seconds=4, compute_ratio=0.1, generation_ratio=0.6, team="tuning"
+)
 _COLLECTING = replace(_SMALL, mfu_ratio=0.24, compute_ratio=0.19, gc_ratio_by_rank={1: 0.3})
 _SAVE_SECONDS = 45
 
@@ -50,7 +53,7 @@ def play(cluster: Cluster, began_at: float, announce: Callable[[Scene], None]) -
     def begin_hour() -> bool:
         # One name is one run, so each hour's small runs need names of their own.
         stamp = time.strftime("%m%d-%H%M", time.gmtime(began_at + timeline.now))
-        faults = _faulty_gpu(cluster, began_at)
+        faults = (*_faulty_gpu(cluster, began_at), *_refused_trainer(cluster))
         for scene in (*_large_run(cluster, pretrain), *_shared_node(cluster, stamp), *faults):
             timeline.after(scene.minute * 60, partial(perform, scene))
         return True
@@ -130,6 +133,22 @@ def _shared_node(cluster: Cluster, stamp: str) -> Iterator[Scene]:
 
     nvml = f"NVML on {node.name}"
     yield from _spell(node, "nvml_is_stuck", 53, 58, f"{nvml} is stuck", f"{nvml} answers again")
+
+
+def _refused_trainer(cluster: Cluster) -> Iterator[Scene]:
+    node, timeline = cluster.shared, cluster.timeline
+
+    def keep_sending(seconds: float) -> None:
+        until = timeline.now + seconds
+
+        def send() -> bool:
+            cluster.send(node, INVALID)
+            return timeline.now < until
+
+        timeline.every(cluster.interval_seconds, send)
+
+    text = f"a trainer on {node.name} sends invalid snapshots for eight minutes"
+    yield Scene(22, text, partial(keep_sending, 8 * 60))
 
 
 def _faulty_gpu(cluster: Cluster, began_at: float) -> Iterator[Scene]:

@@ -103,6 +103,7 @@ def _run_bytes(name: str) -> int:
 def _process_bytes(snapshot: Snapshot) -> int:
     name = _text_bytes(snapshot.run)
     texts = "".join((snapshot.host, snapshot.device_name or "", *snapshot.device_uuids))
+    texts += "".join(key + value for key, value in (snapshot.labels or {}).items())
     size = _PROCESS_BYTES + name * _SERIES_OF_RANK + _text_bytes(texts)
     for stage in snapshot.stages:
         size += _STAGE_BYTES + (name + _text_bytes(stage.name)) * _SERIES_OF_STAGE

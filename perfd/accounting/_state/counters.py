@@ -6,6 +6,8 @@ from perfd.accounting._windows.window import WorkInterval
 from perfd.accounting.views import Counters, RankCounters
 from perfd.protocol import ACTIVITIES, PASSES, TimeSpent
 
+_OFFSET_STEPS = 5
+
 
 class CounterDeltas:
     """Remembers how much of one process's totals is in the counters."""
@@ -18,6 +20,8 @@ class CounterDeltas:
         self._counted = dict.fromkeys(ACTIVITIES, 0.0)  # since the baseline
         self._compute_seconds = self._data_seconds = 0.0
         self._phase_seconds: dict[str, float] | None = {}  # None until a baseline is known
+        self._communication: tuple[float, float] | None = (0, 0)  # seconds, and steps that had any
+        self._uncounted_waiting_seconds = 0.0  # never above 0
 
     @classmethod
     def from_baseline(cls, process: Process) -> "CounterDeltas":
@@ -28,7 +32,7 @@ class CounterDeltas:
         deltas._charged_ahead_seconds = process.idle_seconds if process.is_halted else 0.0
         deltas._baseline = process.times
         deltas.count_rank(process, RankCounters())
-        deltas._phase_seconds = None
+        deltas._phase_seconds = deltas._communication = None
         return deltas
 
     def times_since_baseline(self, process: Process) -> TimeSpent | None:
@@ -71,6 +75,17 @@ class CounterDeltas:
             counted[name] = counted.get(name, 0) + new
             local[name] = local.get(name, 0) + new * process.devices
             own[name] = own.get(name, 0) + new
+
+    def count_waiting(self, process: Process, transfer: float | None, counters: Counters) -> None:
+        """Add the communication beyond `transfer`, which is the least wait of a recent step."""
+        now = process.phases.seconds.get("communication", 0), process.phases.waited_steps
+        before, self._communication = self._communication, now
+        if before is not None and transfer is not None:
+            seconds = self._uncounted_waiting_seconds + now[0] - before[0]
+            seconds -= transfer * (now[1] - before[1])
+            counters.waiting_seconds += max(seconds, 0) * process.devices
+            # A step that is quicker than usual offsets the next ones, but only for a few steps.
+            self._uncounted_waiting_seconds = max(min(seconds, 0), -_OFFSET_STEPS * transfer)
 
     def count_tokens(self, process: Process, counters: Counters) -> None:
         total, shared_by = process.snapshot.total, process.snapshot.shared_by

@@ -151,6 +151,8 @@ class Run:
         self._phases.add(process)
         process.deltas.count_rank(process, self.rank_counters[process.rank])
         process.deltas.count_phases(process, self.counters, self.rank_counters[process.rank])
+        transfer = attempt.waits.recent_transfer_seconds if process.reporters > 1 else None
+        process.deltas.count_waiting(process, transfer, self.counters)
         # A rank that leaves the reporting to others would be starting for good.
         if process.times is not None and (process.has_reported or not attempt.reporters):
             times = process.with_peers_pauses(lambda each: each.deltas.times_since_baseline(each))

@@ -72,6 +72,7 @@ def build_run_view(
         compared_ranks=compared,
         run=run.name,
         simulated=any(process.snapshot.simulated for process in run.unexpired(now)),
+        labels=min(roster.representative, key=lambda each: each.rank).snapshot.labels or {},
         state=roster.state,
         provisional=run.is_provisional,
         start_time_seconds=min(each.started_at for each in roster.reporting_ranks) + unix_offset,

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from perfd._interrupts import reraise_interrupt
+from perfd._labels import merged
 from perfd.calibration import Measurement
 from perfd.client._environment.device import Device, allocator_bytes
 from perfd.client._environment.identity import Identity
@@ -47,6 +48,7 @@ class Recorder:
         unix_clock: Callable[[], float] = time.time,
         resident_bytes: Callable[[], float | None] = lambda: None,
         allocator_bytes: ReadAllocator = allocator_bytes,
+        find_labels: Callable[[], dict[str, str]] = dict,
     ) -> None:
         self.identity = identity  # may be replaced until the first report
         self.log = log = WarnOnce(options.strict)
@@ -55,6 +57,8 @@ class Recorder:
         self._options = options
         self._clock = clock
         self._resident_bytes = resident_bytes
+        self._find_labels = find_labels
+        self._labels: dict[str, str] | None = None
         self.attention = options.attention
         self.flops_source: FlopsSource = "reported"
         self.why_uncounted: str | None = None
@@ -164,6 +168,9 @@ class Recorder:
     def snapshot(
         self, status: Status = "running", *, pid: int | None = None, gives_stacks: bool = False
     ) -> Snapshot:
+        if self._labels is None:
+            labels = merged(self._options.labels, self._find_labels())
+            self._labels = {key: value for key, value in labels.items() if value}
         self.watch.notice_changes()
         joining_since = self.joining_since
         # Read in the reverse order of writing. Then a snapshot that has work also has the device
@@ -198,6 +205,7 @@ class Recorder:
             launch_id=identity.launch_id,
             tag=options.tag,
             simulated=options.simulated,
+            labels=self._labels or None,
             scope=options.scope,
             shared_by=options.shared_by,
             devices=options.devices,

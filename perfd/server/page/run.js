@@ -41,6 +41,7 @@ function heading(run) {
     isKnown(run.wall_seconds) && (run.live ? `${elapsed(run.wall_seconds)} so far` : `took ${duration(run.wall_seconds)}`),
     isKnown(run.exit_code) && `exit code ${run.exit_code}`,
     !run.live && run.hosts.length > 0 && `recorded on ${run.hosts[0]}${run.hosts.length > 1 ? ` and ${run.hosts.length - 1} more` : ""}`,
+    ...Object.entries(run.labels ?? {}).map(([key, value]) => `${key}: ${value}`),
   ];
   const name = run.run ?? "A command without a run";
   const quoted = (argument) => (/^[\w@%+=:,./*-]+$/.test(argument) ? argument : `'${argument.replaceAll("'", `'"'"'`)}'`);
