@@ -65,7 +65,7 @@ docs: $(VENV)/installed
 
 dashboards: $(VENV)/installed
 	$(BIN)/python -m tools.rules > grafana/rules/perfd.yaml
-	$(BIN)/python -m tools.dashboards grafana/dashboards
+	$(BIN)/python -m tools.dashboards grafana
 
 preview: dashboards
 	@sh tests/support/get-prometheus.sh $(BIN)

@@ -9,8 +9,10 @@ from collections import defaultdict
 
 from crc32c import crc32c
 
+from tests.support.remote_write import varint
 
-def _read_uvarint(data, at):
+
+def _read_varint(data, at):
     value = shift = 0
     while True:
         value |= (data[at] & 0x7F) << shift
@@ -19,16 +21,8 @@ def _read_uvarint(data, at):
             return value, at
 
 
-def _uvarint(value):
-    out = bytearray()
-    while value >= 0x80:
-        out.append(value & 0x7F | 0x80)
-        value >>= 7
-    return bytes((*out, value))
-
-
 def _text(text):
-    return _uvarint(len(encoded := text.encode())) + encoded
+    return varint(len(encoded := text.encode())) + encoded
 
 
 def _checked(body):
@@ -46,13 +40,13 @@ def read_series(index):
     end, symbols = min(filter(None, others)), []
     (count,), symbols_at = struct.unpack_from(">I", index, symbols_at + 4), symbols_at + 8
     for _ in range(count):
-        size, symbols_at = _read_uvarint(index, symbols_at)
+        size, symbols_at = _read_varint(index, symbols_at)
         symbols.append(index[symbols_at : (symbols_at := symbols_at + size)].decode())
     while (at := at + -at % 16) < end:
-        size, start = _read_uvarint(index, at)
-        (count, at), words = _read_uvarint(index, start), []
+        size, start = _read_varint(index, at)
+        (count, at), words = _read_varint(index, start), []
         for _ in range(2 * count):
-            symbol, at = _read_uvarint(index, at)
+            symbol, at = _read_varint(index, at)
             words.append(symbols[symbol])
         yield dict(zip(words[::2], words[1::2], strict=True)), index[at : start + size]
         at = start + size + 4
@@ -62,7 +56,7 @@ def index_of(series):
     """`series` are pairs as `read_series` gives them."""
     series = sorted((sorted(labels.items()), chunks) for labels, chunks in series)
     symbols = sorted({word for labels, _ in series for pair in labels for word in pair})
-    references = {word: _uvarint(number) for number, word in enumerate(symbols)}
+    references = {word: varint(number) for number, word in enumerate(symbols)}
     out = bytearray(struct.pack(">IB", 0xBAAAD700, 2))
     out += _section(len(symbols), b"".join(map(_text, symbols)))
 
@@ -72,13 +66,13 @@ def index_of(series):
         for pair in (("", ""), *labels):
             postings[pair].append(len(out) // 16)
         pairs = b"".join([references[name] + references[value] for name, value in labels])
-        body = _uvarint(len(labels)) + pairs + chunks
-        out += _uvarint(len(body)) + _checked(body)
+        body = varint(len(labels)) + pairs + chunks
+        out += varint(len(body)) + _checked(body)
 
     postings_at, table = len(out), []
     for (name, value), ids in sorted(postings.items()):
         out += bytes(-len(out) % 4)
-        table.append(b"\x02" + _text(name) + _text(value) + _uvarint(len(out)))
+        table.append(b"\x02" + _text(name) + _text(value) + varint(len(out)))
         out += _section(len(ids), struct.pack(f">{len(ids)}I", *ids))
     labels_at = len(out)
     out += _section(0, b"")  # the table of label indices, which nothing reads

@@ -1,6 +1,5 @@
-# Generated from tools/rules/template.yaml by `make dashboards`.
-# Prometheus rules for perfd. The alerts use the recorded series, and all are in one group so that
-# they see them fresh. docs/alerts.md says what to do about each alert.
+# Prometheus rules for perfd. docs/alerts.md explains them.
+# Generated from tools/rules/ by `make dashboards`.
 groups:
   - name: perfd
     interval: 30s
@@ -20,7 +19,7 @@ groups:
         expr: |
           sum by (run) (perfd_local_devices) / run:perfd_world:devices
 
-      # Each daemon rates its own ranks, so its weight is their peak. One without a rate has none.
+      # Each daemon has the MFU of its own ranks, so its weight is their peak.
       - record: run:perfd_mfu:ratio
         expr: |
           sum by (run) (perfd_run_mfu_ratio * perfd_local_peak_flops_per_second)
@@ -184,27 +183,22 @@ groups:
           min by (run) (perfd_run_goodput_ratio and perfd_local_devices > 0)
           unless run:perfd_coverage:ratio > 1
 
-      # The next rules compare each rank with the whole run, since a node that is slow throughout
-      # looks even to its own daemon. The peers' level is a quartile, so that half may be slow.
-      # A rank is not slow if it only waits for a peer's loader, or has much longer sequences.
-      - record: run_rank:perfd_slow_device:ratio
+      # A daemon compares only the ranks that report to it. The next rules compare each rank with the
+      # whole run, as one daemon would: with the lower median of the other ranks.
+      - record: run:perfd_peers_seconds_per_flop:median
         expr: |
-          (
-            max by (run, rank) (perfd_rank_compute_seconds_per_flop)
-              / on (run) group_left () quantile by (run) (0.25, perfd_rank_compute_seconds_per_flop)
-          ) >= 1.15
-          and max by (run, rank) (
-            perfd_rank_compute_ratio + perfd_rank_data_ratio or perfd_rank_compute_ratio
-          ) - on (run) group_left () quantile by (run) (
-            0.25, perfd_rank_compute_ratio + perfd_rank_data_ratio or perfd_rank_compute_ratio
-          ) >= 0.02
-          unless (
-            max by (run, rank) (perfd_rank_compute_seconds_per_flop ^ 2 / perfd_rank_step_flops)
-            < on (run) group_left () (
-              quantile by (run) (0.25, perfd_rank_compute_seconds_per_flop) ^ 2
-              / quantile by (run) (0.25, perfd_rank_step_flops)
-            )
-          )
+          max by (run) (perfd_rank_compute_seconds_per_flop
+            <= on (run) group_left () (1 + 1e-12) * quantile by (run) (0.499999, perfd_rank_compute_seconds_per_flop))
+
+      - record: run:perfd_peers_step_flops:median
+        expr: |
+          max by (run) (perfd_rank_step_flops
+            <= on (run) group_left () (1 + 1e-12) * quantile by (run) (0.499999, perfd_rank_step_flops))
+
+      - record: run:perfd_peers_data:median
+        expr: |
+          max by (run) (perfd_rank_data_ratio
+            <= on (run) group_left () (1 + 1e-12) * quantile by (run) (0.499999, perfd_rank_data_ratio))
 
       - record: run_rank:perfd_host:ratio
         expr: |
@@ -215,38 +209,66 @@ groups:
         expr: |
           sum by (run, rank) (rate(perfd_rank_phase_seconds_total{phase="communication"}[10m]))
 
-      # Its peers must really wait for it.
+      - record: run:perfd_peers_host:median
+        expr: |
+          max by (run) (run_rank:perfd_host:ratio
+            <= on (run) group_left () (1 + 1e-12) * quantile by (run) (0.499999, run_rank:perfd_host:ratio))
+
+      # The share of a step that a rank spends on what its peers may wait for.
+      - record: run_rank:perfd_busy:ratio
+        expr: |
+          sum by (run, rank) (
+            max by (run, rank) (perfd_rank_compute_ratio)
+            or label_replace(max by (run, rank) (perfd_rank_data_ratio), "part", "data", "", "")
+            or label_replace(run_rank:perfd_host:ratio, "part", "host", "", "")
+          )
+
+      # A rank is not slow if it only waits for a peer's loader, or has much longer sequences. At most
+      # half of the ranks pass the first test, so a quartile is close enough for the others.
+      - record: run_rank:perfd_slow_device:ratio
+        expr: |
+          max by (run, rank) (perfd_rank_compute_seconds_per_flop)
+            / on (run) group_left () run:perfd_peers_seconds_per_flop:median >= 1.15
+          and run_rank:perfd_busy:ratio >= on (run) group_left () (
+            quantile by (run) (0.25, run_rank:perfd_busy:ratio) + 0.02
+          )
+          unless (
+            max by (run, rank) (perfd_rank_compute_seconds_per_flop ^ 2 / perfd_rank_step_flops) < on (run) group_left () (
+              run:perfd_peers_seconds_per_flop:median ^ 2 / run:perfd_peers_step_flops:median
+            )
+          )
+
+      # Its peers must really wait for it. A rank with more work may need more time for it.
       - record: run_rank:perfd_slow_host:ratio
         expr: |
           run_rank:perfd_host:ratio >= on (run) group_left () (
-            quantile by (run) (0.25, run_rank:perfd_host:ratio)
-            + clamp_min(quantile by (run) (0.25, run_rank:perfd_host:ratio) / 2, 0.1)
+            run:perfd_peers_host:median
+            + clamp_min(0.5 * run:perfd_peers_host:median, 0.1)
           )
           and run_rank:perfd_communication:ratio <= on (run) group_left () (
             quantile by (run) (0.75, run_rank:perfd_communication:ratio) - 0.1 / 2
           )
+          unless run_rank:perfd_host:ratio / max by (run, rank) (perfd_rank_step_flops) < on (run) group_left () (
+            1.5 * run:perfd_peers_host:median / run:perfd_peers_step_flops:median
+          )
 
       - record: run_rank:perfd_slow_input:ratio
         expr: |
-          max by (run, rank) (perfd_rank_data_ratio)
-          >= on (run) group_left () (
-            quantile by (run) (0.25, perfd_rank_data_ratio)
-            + clamp_min(quantile by (run) (0.25, perfd_rank_data_ratio), 0.1)
+          max by (run, rank) (perfd_rank_data_ratio) >= on (run) group_left () (
+            run:perfd_peers_data:median + clamp_min(run:perfd_peers_data:median, 0.1)
           )
 
-      # Beyond what the ranks' varying batches give by chance, and not on a faster device.
+      # The excess must be more than varying batches give by chance. A faster device may get more work.
       - record: run_rank:perfd_imbalance:ratio
         expr: |
-          (
-            max by (run, rank) (perfd_rank_step_flops)
-              / on (run) group_left () quantile by (run) (0.25, perfd_rank_step_flops)
-          ) >= on (run) group_left () clamp_min(
+          max by (run, rank) (perfd_rank_step_flops) / on (run) group_left () run:perfd_peers_step_flops:median
+          >= on (run) group_left () clamp_min(
             exp(7 * quantile by (run) (0.75, perfd_rank_step_flops_error_ratio)), 1.15
           )
           unless on (run) max by (run) (perfd_local_peak_flops_per_second / (perfd_local_devices > 0))
             > 1.05 * min by (run) (perfd_local_peak_flops_per_second / (perfd_local_devices > 0))
 
-      # By UUID, since one daemon may hear the rank and another read its GPU.
+      # By UUID, because a rank may report to one daemon while another reads its GPU.
       - record: run_rank:perfd_throttled:ratio
         expr: |
           max by (run, rank) (
@@ -285,311 +307,214 @@ groups:
           and on (run) (perfd_run_state{state="stalled"} == 1)
           unless on (run) perfd_run_state{state=~"running|paused|failed"} == 1
 
-      # Every finding of a live run: those of its daemons, and those that take all of them.
-      # To its own daemon, one node's slow loaders look like the whole run's.
+      # The kinds for which the rules above decide. Otherwise the daemons do: if one has the whole run,
+      # or if the run has no series to compare.
+      - record: run_kind:perfd_compared:info
+        expr: |
+          group by (run, kind) (
+            label_replace(run:perfd_peers_seconds_per_flop:median, "kind", "slow_device", "", "")
+            or label_replace(run:perfd_peers_host:median, "kind", "slow_host", "", "")
+            or label_replace(run:perfd_peers_data:median, "kind", "slow_input", "", "")
+            or label_replace(run:perfd_peers_step_flops:median, "kind", "imbalance", "", "")
+            unless on (run) max by (run) (perfd_local_peak_flops_per_second / (perfd_local_devices > 0))
+            > 1.05 * min by (run) (perfd_local_peak_flops_per_second / (perfd_local_devices > 0))
+          )
+          and on (run) count by (run) (perfd_local_devices > 0) > 1
+
+      # Every finding of a live run. To its own daemon, one node's slow loaders look like the whole run's.
       - record: run_rank_kind:perfd_finding:info
         expr: |
           group by (run, rank, kind) (
             (
               perfd_run_finding and ignoring (kind, rank) perfd_local_devices > 0
+              unless (perfd_run_finding{rank!=""} and on (run, kind) run_kind:perfd_compared:info)
               unless (
-                perfd_run_finding{kind="slow_input", rank=""}
-                and on (run) quantile by (run) (0.25, perfd_rank_data_ratio) < 0.1
+                perfd_run_finding{kind="slow_input", rank=""} and on (run) 2 * count by (run) (
+                  perfd_rank_data_ratio < 0.1
+                ) >= count by (run) (perfd_rank_data_ratio)
               )
               unless (perfd_run_finding{kind="bottleneck"} unless on (run) run_cause:perfd_bottleneck:ratio)
             )
-            or label_replace(run_rank:perfd_slow_device:ratio, "kind", "slow_device", "", "")
-            or label_replace(run_rank:perfd_slow_host:ratio, "kind", "slow_host", "", "")
-            or label_replace(run_rank:perfd_slow_input:ratio, "kind", "slow_input", "", "")
-            or label_replace(run_rank:perfd_imbalance:ratio, "kind", "imbalance", "", "")
+            or (
+              label_replace(run_rank:perfd_slow_device:ratio, "kind", "slow_device", "", "")
+              or label_replace(run_rank:perfd_slow_host:ratio, "kind", "slow_host", "", "")
+              or label_replace(run_rank:perfd_slow_input:ratio, "kind", "slow_input", "", "")
+              or label_replace(run_rank:perfd_imbalance:ratio, "kind", "imbalance", "", "")
+            ) and on (run) count by (run) (perfd_local_devices > 0) > 1
             or label_replace(run_rank:perfd_throttled:ratio, "kind", "throttled", "", "")
             or label_replace(run_rank:perfd_hung:info, "kind", "hung_rank", "", "")
           )
 
-      # After a pause that one node marked, the other nodes read stalled until the next step ends.
-      # They do so too while one node prepares the data.
-      - alert: PerfdRunStalled
+      # The labels of each run's newest attempt. The value is the time, so that a query can pick the latest.
+      # PromQL cannot keep labels by prefix. So this drops the usual labels of a target, and if the run's
+      # daemons still differ, it keeps only the usual labels of an owner.
+      - record: run:perfd_labels:timestamp_seconds
         expr: |
-          run:perfd_state:code == 4
-          unless on (run) (
-            perfd_run_state{state="running"} == 1
-            and ignoring (state) max_over_time(perfd_run_state{state="paused"}[30m]) == 1
-          )
-          unless on (run) (
-            perfd_run_state{state="starting"} == 1
-            and on (run, instance) max_over_time(perfd_stage_items_per_second[30m]) > 0
-          )
-        for: 2m
-        labels:
-          severity: critical
-        annotations:
-          summary: "Run {{ $labels.run }} has stopped stepping"
-          description: >-
-            Its processes are alive and hold their GPUs, but report no step. Look at its ranks for
-            one that is a step behind, and at their stacks.
-
-      # The second half is a run whose series vanished in mid-flight, as when its only node dies.
-      # It waits five minutes more, for a daemon that is only restarting. A daemon that is cancelled
-      # with its job may show that for one scrape, which can fall between two evaluations.
-      - alert: PerfdRunDown
-        expr: |
-          last_over_time(run:perfd_decisive_state:code[1h]) <= 2
-          or (
-            last_over_time(run:perfd_state:code[1h]) > 2 <= 6
-            unless last_over_time(run:perfd_state:code[5m])
-            unless on (run) (
-              last_over_time(perfd_run_state{state="cancelled"}[1h]) == 1
-              and ignoring (state) last_over_time(perfd_run_start_time_seconds[1h])
-                >= on (run) group_left () max by (run) (last_over_time(perfd_run_start_time_seconds[1h])) - 60
+          time() * (
+            group without (instance, job, node, host, pod, container, endpoint, service, namespace) (
+              perfd_run_labels and on (run, instance) max by (run, instance) (perfd_run_start_time_seconds) >= on (run) group_left () max by (run) (perfd_run_start_time_seconds) - 60
             )
+            and on (run) count by (run) (group without (instance, job, node, host, pod, container, endpoint, service, namespace) (
+              perfd_run_labels and on (run, instance) max by (run, instance) (perfd_run_start_time_seconds) >= on (run) group_left () max by (run) (perfd_run_start_time_seconds) - 60
+            )) == 1
+            or on (run) topk by (run) (1, max by (run, label_team, label_project, label_user, label_slurm_job, label_slurm_account, label_slurm_partition, label_k8s_namespace) (
+              perfd_run_labels * on (run, instance) group_left () max by (run, instance) (perfd_run_start_time_seconds)
+            )) ^ 0
+            or on (run) group by (run) (perfd_run_start_time_seconds)
           )
-        for: 1m
-        labels:
-          severity: critical
-        annotations:
-          summary: "Run {{ $labels.run }} has {{ if eq $value 1.0 }}failed{{ else }}gone silent{{ end }}"
-          description: >-
-            A process failed, some ranks died before the others, or a node is lost. This clears when
-            the run steps again under the same name, or an hour after its last series.
 
-      - alert: PerfdRunSilent
+      # New labels would make a new alert. So a run keeps its labels while it is stalled or down.
+      - record: run:perfd_owner:info
         expr: |
-          run:perfd_silent_together:info
-          and min by (run) (perfd_local_snapshot_age_seconds) < 300
-          unless on (run) ALERTS{alertname="PerfdRunDown"}
-        for: 1m
-        labels:
-          severity: warning
-        annotations:
-          summary: "All ranks of run {{ $labels.run }} have stopped together"
-          description: >-
-            The job was cancelled or killed. If nobody cancelled it, read its log. This clears five
-            minutes after the run stopped. Under `perfd run`, a cancel raises no alert.
+          topk by (run) (1, group without (alertname, alertstate, severity) (ALERTS{alertname=~"PerfdRunStalled|PerfdRunDown"}))
+          or on (run) topk by (run) (1, last_over_time(run:perfd_labels:timestamp_seconds[2h])) ^ 0
+          or on (run) group by (run) (last_over_time(run:perfd_state:code[2h]))
 
-      # A quick restart hides the failure between two scrapes. The start time also moves, by
-      # seconds, as ranks come and go.
-      - alert: PerfdRunRestarting
+      # A daemon that had live ranks, and no longer answers. A later attempt of the run ends this.
+      - record: instance_run:perfd_lost:timestamp_seconds
         expr: |
-          group by (run) (
-            changes(perfd_run_start_time_seconds[15m]) >= 3
-            and delta(perfd_run_start_time_seconds[15m]) > 60
-            and perfd_local_ended_devices == 0
+          max by (run, instance) (
+            max_over_time(timestamp(perfd_local_devices)[30m:30s])
+            and last_over_time(perfd_local_devices[30m]) > 0
+            unless on (instance) perfd_build_info
+          ) > on (run) group_left () max by (run) (last_over_time(perfd_run_start_time_seconds[30m])) - 60
+
+      # The findings, and the ranks that have failed.
+      - record: run_rank_kind:perfd_suspect:info
+        expr: |
+          run_rank_kind:perfd_finding:info
+          or group by (run, rank, kind) (
+            perfd_run_finding{kind="failed_rank", rank!=""} unless on (run) run:perfd_whole:info
           )
-        labels:
-          severity: warning
-        annotations:
-          summary: "Run {{ $labels.run }} keeps restarting"
-          description: >-
-            It has started over three times in 15 minutes. Read the log of an attempt that failed.
 
-      # Ranks that have ended well are not missing, nor are they once they expire during a last save.
-      - alert: PerfdRanksMissing
+      # Their processes: the live one, or else the newest. Without rank series, only the daemon is known.
+      - record: run_rank:perfd_suspect_process:info
         expr: |
-          run:perfd_coverage:ratio < 1
-          and (run:perfd_state:code >= 3 <= 6)
-          unless run:perfd_whole:info
-          unless (
-            run:perfd_state:code == 3
-            and on (run) max_over_time(perfd_local_ended_devices[1h]) > 0
+          topk by (run, rank) (1, max by (run, rank, host, instance, uuid) (
+            (
+              perfd_rank_info and on (run, instance) perfd_local_devices > 0
+              or on (run, rank) last_over_time(perfd_rank_info[30m]) * on (run, instance) group_left ()
+                max by (run, instance) (last_over_time(perfd_run_start_time_seconds[30m]))
+              or on (run, rank) perfd_run_finding{rank!=""}
+            ) and on (run, rank) run_rank_kind:perfd_suspect:info
+          )) ^ 0
+
+      - record: instance_gpu:perfd_suspect_gpu:info
+        expr: |
+          group by (instance, gpu, uuid) (
+            (
+              last_over_time(perfd_gpu_up{uuid!=""}[30m])
+              or label_replace(perfd_gpu_slice_info, "uuid", "$1", "slice", "(.+)")
+            ) and on (uuid) run_rank:perfd_suspect_process:info
           )
-        for: 5m
-        labels:
-          severity: warning
-        annotations:
-          summary: "Only {{ $value | humanizePercentage }} of run {{ $labels.run }} is heard"
-          description: >-
-            Its figures are scaled from the ranks that are heard. A node has died; or its daemon is
-            down, is not scraped or refuses the trainer; or only some ranks call report().
 
-      - alert: PerfdDuplicateRun
+      # `instance` becomes the daemon that reads the rank's GPU. The rank's own daemon comes first.
+      - record: run_rank_kind:perfd_located:info
         expr: |
-          group by (run) (
-            (perfd_run_finding{kind="duplicate_rank"} and ignoring (kind, rank) perfd_local_devices > 0)
-            or run:perfd_coverage:ratio > 1
+          run_rank_kind:perfd_suspect:info * on (run, rank) group_left (host, instance, gpu, uuid) (
+            run_rank:perfd_suspect_process:info * on (instance, uuid) group_left (gpu)
+              topk by (instance, uuid) (1, instance_gpu:perfd_suspect_gpu:info)
+            or on (run, rank) run_rank:perfd_suspect_process:info * on (uuid) group_left (instance, gpu)
+              topk by (uuid) (1, instance_gpu:perfd_suspect_gpu:info)
+            or on (run, rank) run_rank:perfd_suspect_process:info
           )
-        for: 2m
-        labels:
-          severity: warning
-        annotations:
-          summary: "Two jobs report as run {{ $labels.run }}"
-          description: >-
-            Its rates are withheld. Give each job its own PERFD_RUN, or end the processes that an
-            earlier attempt left behind. A daemon that is scraped twice looks the same.
+          or on (run, rank, kind) run_rank_kind:perfd_suspect:info
 
-      # The best of ten minutes spent mostly running, so that neither a save nor a hang counts.
-      # A usual MFU above 1 was a miscount, and to fall from it is no drop.
-      - alert: PerfdMfuDrop
+      # What the alerts about nodes look for. The label `problem` is the alert's name.
+      # - A daemon counts under a job of any name, if it has answered as perfd within the last hour.
+      # - A machine that never had a driver is not stuck.
+      - record: instance_problem:perfd_node:info
         expr: |
-          max_over_time(run:perfd_mfu:ratio[10m])
-            / (quantile_over_time(0.75, run:perfd_mfu:ratio[6h] offset 10m) > 0 <= 1) < 0.8
-          and quantile_over_time(0.5, run:perfd_state:code[10m]) == 6
-          and run:perfd_mfu:ratio
-        for: 2m
-        labels:
-          severity: warning
-        annotations:
-          summary: "Run {{ $labels.run }} is at {{ $value | humanizePercentage }} of its usual MFU"
-          description: >-
-            It has been slower for ten minutes. Look for a hot or slow GPU, a slow loader, or a change
-            in the batches.
-
-      # It comes with the alert of the stall, and says where to look.
-      - alert: PerfdRankHung
-        expr: |
-          group by (run, rank) (run_rank_kind:perfd_finding:info{kind="hung_rank", rank!=""})
-          and on (run) ALERTS{alertname=~"PerfdRunStalled|PerfdRunDown", alertstate="firing"}
-        labels:
-          severity: warning
-        annotations:
-          summary: "Rank {{ $labels.rank }} holds up run {{ $labels.run }}"
-          description: >-
-            It stopped first or fell silent. Take its stack, and read its node's kernel log.
-
-      - alert: PerfdSlowDevice
-        expr: |
-          group by (run, rank) (run_rank_kind:perfd_finding:info{kind="slow_device"})
-        for: 5m
-        labels:
-          severity: warning
-        annotations:
-          summary: "Rank {{ $labels.rank }} of run {{ $labels.run }} computes slower than its peers"
-          description: >-
-            It takes more time for each FLOP, and every rank waits for it. Check its GPU's clocks and
-            power limit, or replace its node.
-
-      - alert: PerfdSlowHost
-        expr: |
-          group by (run, rank) (run_rank_kind:perfd_finding:info{kind="slow_host"})
-        for: 5m
-        labels:
-          severity: warning
-        annotations:
-          summary: "The host of rank {{ $labels.rank }} holds up run {{ $labels.run }}"
-          description: >-
-            This rank spends more time than its peers in garbage collection, the optimizer or its own
-            code. Look at its phases, and at its node's CPUs.
-
-      # A bottleneck is a chance to save money, and no outage.
-      - alert: PerfdBottleneck
-        expr: |
-          run_cause:perfd_bottleneck:ratio
-        for: 10m
-        labels:
-          severity: info
-        annotations:
-          summary: "Run {{ $labels.run }} spends {{ $value | humanizePercentage }} of its step time on {{ $labels.cause }}"
-          description: >-
-            The finding in `perfd top` gives the MFU without this cause, and the usual fix.
-
-      - alert: PerfdSlowInput
-        expr: |
-          group by (run, rank) (run_rank_kind:perfd_finding:info{kind="slow_input"})
-        for: 10m
-        labels:
-          severity: warning
-        annotations:
-          summary: "{{ with $labels.rank }}Rank {{ . }} of run{{ else }}Run{{ end }} {{ $labels.run }} waits for data"
-          description: >-
-            For a tenth of its time or more. Check its loader's workers, its shard and its storage.
-
-      - alert: PerfdImbalance
-        expr: |
-          group by (run, rank) (run_rank_kind:perfd_finding:info{kind="imbalance"})
-        for: 10m
-        labels:
-          severity: warning
-        annotations:
-          summary: "Rank {{ $labels.rank }} of run {{ $labels.run }} is given more work than its peers"
-          description: >-
-            They wait for it at every step. Shuffle across shards, or balance the batches by length.
-
-      # Heat has an alert of its own.
-      - alert: PerfdRankThrottled
-        expr: |
-          group by (run, rank) (run_rank_kind:perfd_finding:info{kind="throttled"})
-          unless on (run, rank) (
-            perfd_rank_info and on (uuid) ALERTS{alertname="PerfdGpuThermalThrottling"}
+          label_replace(
+            up{job=~".*perfd.*"} == 0
+            or (up == 0 and ignoring (version) last_over_time(perfd_build_info[1h])),
+            "problem", "PerfdDaemonDown", "", ""
           )
-        for: 5m
-        labels:
-          severity: warning
-        annotations:
-          summary: "The GPU of rank {{ $labels.rank }} of run {{ $labels.run }} is throttled"
-          description: >-
-            Its hardware holds its clocks down. Check its power supply, or move the run off its node.
-
-      # For what PerfdMfuDrop does not see: a smaller or slower fall, or a run without an MFU.
-      - alert: PerfdSlowdown
-        expr: |
-          group by (run) (run_rank_kind:perfd_finding:info{kind="slowdown"})
-          unless on (run) ALERTS{alertname="PerfdMfuDrop"}
-        for: 11m
-        labels:
-          severity: warning
-        annotations:
-          summary: "Run {{ $labels.run }} is slower than it was"
-          description: >-
-            Outside its pauses, it does clearly less than at its earlier pace. Look at its other
-            findings, and at its memory.
-
-      - alert: PerfdStageSlowdown
-        expr: |
-          group by (run, rank) (run_rank_kind:perfd_finding:info{kind="stage_slowdown"})
-        for: 3m
-        labels:
-          severity: warning
-        annotations:
-          summary: "Rank {{ $labels.rank }} of run {{ $labels.run }} prepares its data ever more slowly"
-          description: >-
-            A stage such as tokenizing is at half its earlier rate or less. Look at its memory.
-
-      - alert: PerfdUnknownPeak
-        expr: |
-          group by (run) (
-            perfd_run_finding{kind="unknown_peak"} and ignoring (kind, rank) perfd_local_devices > 0
+          or label_replace(
+            perfd_nvml_up == 0
+            and (perfd_nvml_poll_age_seconds > 60 or max_over_time(perfd_nvml_up[6h]) == 1),
+            "problem", "PerfdNvmlStuck", "", ""
           )
-        for: 5m
-        labels:
-          severity: warning
-        annotations:
-          summary: "Run {{ $labels.run }} has a device whose peak is unknown"
-          description: >-
-            Its daemon gives no MFU. Add the device and precision to the daemon's --peaks file, or
-            set PERFD_PEAK_TFLOPS in the trainer.
-
-      - alert: PerfdImplausibleMfu
-        expr: |
-          group by (run) (
-            perfd_run_finding{kind="implausible_mfu"} and ignoring (kind, rank) perfd_local_devices > 0
+          or label_replace(
+            perfd_expected_gpus > 0 unless ignoring (gpu, uuid) perfd_gpu_up,
+            "problem", "PerfdNoGpus", "", ""
           )
-        for: 5m
-        labels:
-          severity: warning
-        annotations:
-          summary: "Run {{ $labels.run }} claims more FLOPs than its peak"
-          description: >-
-            Its counts or its peak are wrong. Check cumulative, shared_by, scope, devices and
-            precision in the trainer.
 
-      # Under a job of any name, if it has answered as perfd within the last hour.
+      # The same for GPUs.
+      # - A GPU is also lost if the driver no longer counts it. One that was replaced leaves no index unused.
+      # - The flags for heat come and go while a GPU sits at its limit.
+      # - An Xid goes by its time, because increase() misses the event that a counter appears with.
+      # - The count of ECC errors goes back to 0 with the reset that it calls for.
+      - record: instance_gpu_problem:perfd_gpu:info
+        expr: |
+          label_replace(
+            perfd_gpu_up == 0
+            or (
+              (last_over_time(perfd_gpu_up{uuid!=""}[1h]) unless on (uuid) perfd_gpu_up)
+              unless ignoring (uuid) perfd_gpu_up
+              and ignoring (gpu, uuid) perfd_nvml_up == 1
+            ),
+            "problem", "PerfdGpuLost", "", ""
+          )
+          or label_replace(
+            max without (reason) (
+              avg_over_time(perfd_gpu_throttled{reason=~"sw_thermal|hw_thermal"}[5m])
+            ) > 0.3,
+            "problem", "PerfdGpuThermalThrottling", "", ""
+          )
+          or label_replace(
+            time() - perfd_gpu_xid_last_seen_timestamp_seconds{kind="hardware"} < 900,
+            "problem", "PerfdGpuXid", "", ""
+          )
+          or label_replace(
+            perfd_gpu_ecc_errors_total{kind="uncorrected"} > 0, "problem", "PerfdGpuEccErrors", "", ""
+          )
+          or label_replace(
+            perfd_gpu_remap_pending == 1 or perfd_gpu_page_retirement_pending == 1,
+            "problem", "PerfdGpuRemapPending", "", ""
+          )
+          or label_replace(perfd_gpu_remap_failed == 1, "problem", "PerfdGpuRemapFailed", "", "")
+
+      # The runs that are on a GPU with a problem, or were there just now. The value is their start.
+      - record: run_uuid:perfd_gpu_user:timestamp_seconds
+        expr: |
+          max by (run, uuid) (
+            (last_over_time(perfd_local_gpu_info[3m]) and on (uuid) instance_gpu_problem:perfd_gpu:info)
+            * ignoring (uuid) group_left () last_over_time(perfd_run_start_time_seconds[3m])
+          )
+
+      # A problem keeps the first run that it hit. Otherwise each new job would make a new alert.
+      - record: instance_gpu_run:perfd_gpu:info
+        expr: |
+          instance_gpu_problem:perfd_gpu:info * on (uuid, problem) group_left (run, label_team, label_project, label_user, label_slurm_job, label_slurm_account, label_slurm_partition, label_k8s_namespace)
+            topk by (uuid, problem) (1, label_replace(
+              ALERTS{alertname=~"PerfdGpu.+", run!=""}, "problem", "$1", "alertname", "(.+)"
+            ))
+          or on (uuid, problem) instance_gpu_problem:perfd_gpu:info
+            * on (uuid) group_left (run, label_team, label_project, label_user, label_slurm_job, label_slurm_account, label_slurm_partition, label_k8s_namespace) (
+              topk by (uuid) (1, run_uuid:perfd_gpu_user:timestamp_seconds) ^ 0
+              * on (run) group_left (label_team, label_project, label_user, label_slurm_job, label_slurm_account, label_slurm_partition, label_k8s_namespace) run:perfd_owner:info
+            )
+          or on (uuid, problem) instance_gpu_problem:perfd_gpu:info
+
       - alert: PerfdDaemonDown
         expr: |
-          up{job=~".*perfd.*"} == 0
-          or (up == 0 and ignoring (version) last_over_time(perfd_build_info[1h]))
+          max without (problem) (instance_problem:perfd_node:info{problem="PerfdDaemonDown"})
         for: 2m
         labels:
           severity: warning
+          fault: node
         annotations:
           summary: "perfd on {{ $labels.instance }} does not answer"
           description: >-
-            Training goes on, but this node's ranks and GPUs are not seen. Check the node, then the
-            daemon's log.
+            The node is down, or only its daemon. If a run has stopped too, PerfdRunStopped says so.
+            Check the node first, and then the daemon's log.
+          dashboard_url: "http://localhost:3000/d/perfd-node?var-instance={{ $labels.instance | urlquery }}"
+          runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=83409"
 
-      # A machine that never had a driver does not alert.
       - alert: PerfdNvmlStuck
         expr: |
-          perfd_nvml_up == 0
-          and (perfd_nvml_poll_age_seconds > 60 or max_over_time(perfd_nvml_up[6h]) == 1)
+          max without (problem) (instance_problem:perfd_node:info{problem="PerfdNvmlStuck"})
         for: 2m
         labels:
           severity: warning
@@ -598,78 +523,986 @@ groups:
           description: >-
             There are no GPU readings. The daemon's /healthz has the cause. Try nvidia-smi, and look
             for Xid errors in the kernel's log.
+          dashboard_url: "http://localhost:3000/d/perfd-node?var-instance={{ $labels.instance | urlquery }}"
+          runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=24276"
 
-      # The second half is a GPU that the driver no longer counts. One that was replaced leaves
-      # no index unused.
-      - alert: PerfdGpuLost
+      - alert: PerfdNoGpus
         expr: |
-          perfd_gpu_up == 0
-          or (
-            (last_over_time(perfd_gpu_up{uuid!=""}[1h]) unless on (uuid) perfd_gpu_up)
-            and ignoring (gpu, uuid) (last_over_time(perfd_gpu_up[1h]) unless ignoring (uuid) perfd_gpu_up)
-            and ignoring (gpu, uuid) perfd_nvml_up == 1
-          )
-        for: 1m
-        labels:
-          severity: critical
-        annotations:
-          summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} is lost"
-          description: >-
-            It no longer answers the driver. Drain the node, and look for Xid errors in the kernel's
-            log.
-
-      # The flag comes and goes while a GPU sits at its limit.
-      - alert: PerfdGpuThermalThrottling
-        expr: |
-          max without (reason) (
-            avg_over_time(perfd_gpu_throttled{reason=~"sw_thermal|hw_thermal"}[5m])
-          ) > 0.3
+          max without (problem) (instance_problem:perfd_node:info{problem="PerfdNoGpus"})
         for: 3m
         labels:
           severity: warning
         annotations:
-          summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} is slowed by heat"
+          summary: "{{ $labels.instance }} has GPUs, but perfd sees none"
           description: >-
-            Every rank of its run waits for it. Check its cooling, or move the run off this node.
+            No alert can fire for these GPUs. The daemon's /healthz has the cause. Check the driver, and
+            give the daemon's container access to the GPUs.
+          dashboard_url: "http://localhost:3000/d/perfd-node?var-instance={{ $labels.instance | urlquery }}"
+          runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=26820"
 
-      # By the time of the latest: increase() misses the event that a counter appears with.
-      - alert: PerfdGpuXid
+      # A refused trainer keeps trying. A few refusals, such as from a port scan, do not alert.
+      - alert: PerfdRefusals
         expr: |
-          time() - perfd_gpu_xid_last_seen_timestamp_seconds{kind="hardware"} < 900
-        labels:
-          severity: critical
-        annotations:
-          summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} had Xid {{ $labels.xid }}"
-          description: >-
-            This code is a fault of the hardware. Drain the node, and read its kernel's log.
-
-      # The count goes back to 0 with the reset that it calls for.
-      - alert: PerfdGpuEccErrors
-        expr: |
-          perfd_gpu_ecc_errors_total{kind="uncorrected"} > 0
-        labels:
-          severity: critical
-        annotations:
-          summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} has uncorrectable memory errors"
-          description: >-
-            What it computed since may be wrong. Go back to a checkpoint, and reset the GPU.
-
-      - alert: PerfdGpuRemapPending
-        expr: |
-          perfd_gpu_remap_pending == 1 or perfd_gpu_page_retirement_pending == 1
+          max without (result, limit) (
+            label_replace(
+              rate(perfd_snapshots_total{result=~"denied|invalid"}[2m]), "reason", "$1", "result", "(.+)"
+            )
+            or label_replace(rate(perfd_refusals_total[2m]), "reason", "$1", "limit", "(.+)")
+          ) > 0
+        for: 5m
         labels:
           severity: warning
         annotations:
-          summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} needs a reset"
+          summary: "perfd on {{ $labels.instance }} refuses requests: {{ $labels.reason }}"
           description: >-
-            Replacing a bad part of its memory waits for it. Drain the node, stop perfd, and reset it.
+            {{ if eq $labels.reason "denied" }}A trainer has no token or a wrong one, or is outside
+            --allow-from.{{ else if eq $labels.reason "invalid" }}A trainer sends snapshots that are not
+            valid.{{ else }}The daemon has reached this limit.{{ end }} A refused trainer goes on, but
+            perfd does not see it. Its log has the details.
+          dashboard_url: "http://localhost:3000/d/perfd-node?var-instance={{ $labels.instance | urlquery }}"
+          runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=73359"
 
-      - alert: PerfdGpuRemapFailed
+      - alert: PerfdGpuLost
         expr: |
-          perfd_gpu_remap_failed == 1
+          max without (problem) (instance_gpu_run:perfd_gpu:info{problem="PerfdGpuLost"})
+        for: 1m
         labels:
           severity: critical
         annotations:
-          summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} could not remap a bad row"
+          summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} is lost{{ with $labels.run }} (run {{ . }}){{ end }}"
           description: >-
-            Its memory cannot be repaired. Take it out of service.
+            It no longer answers the driver. Drain the node, and look for Xid errors in the kernel's log.
+          dashboard_url: "http://localhost:3000/d/perfd-node?var-instance={{ $labels.instance | urlquery }}"
+          runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=12242"
+
+      - alert: PerfdGpuThermalThrottling
+        expr: |
+          max without (problem) (instance_gpu_run:perfd_gpu:info{problem="PerfdGpuThermalThrottling"})
+        for: 3m
+        labels:
+          severity: warning
+        annotations:
+          summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} is slowed by heat{{ with $labels.run }} (run {{ . }}){{ end }}"
+          description: >-
+            Every rank of its run waits for it. Check its cooling, or move the run off this node.
+          dashboard_url: "http://localhost:3000/d/perfd-node?var-instance={{ $labels.instance | urlquery }}"
+          runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=11375"
+
+      - alert: PerfdGpuXid
+        expr: |
+          max without (problem) (instance_gpu_run:perfd_gpu:info{problem="PerfdGpuXid"})
+        labels:
+          severity: critical
+        annotations:
+          summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} had Xid {{ $labels.xid }}{{ with $labels.run }} (run {{ . }}){{ end }}"
+          description: >-
+            This code is a fault of the hardware. Drain the node, and read its kernel's log.
+          dashboard_url: "http://localhost:3000/d/perfd-node?var-instance={{ $labels.instance | urlquery }}"
+          runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=56311"
+
+      - alert: PerfdGpuEccErrors
+        expr: |
+          max without (problem) (instance_gpu_run:perfd_gpu:info{problem="PerfdGpuEccErrors"})
+        labels:
+          severity: critical
+        annotations:
+          summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} has uncorrectable memory errors{{ with $labels.run }} (run {{ . }}){{ end }}"
+          description: >-
+            Its results since the error may be wrong. Go back to a checkpoint, and reset the GPU.
+          dashboard_url: "http://localhost:3000/d/perfd-node?var-instance={{ $labels.instance | urlquery }}"
+          runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=33727"
+
+      - alert: PerfdGpuRemapPending
+        expr: |
+          max without (problem) (instance_gpu_run:perfd_gpu:info{problem="PerfdGpuRemapPending"})
+        labels:
+          severity: warning
+        annotations:
+          summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} needs a reset{{ with $labels.run }} (run {{ . }}){{ end }}"
+          description: >-
+            The reset replaces a bad part of its memory. Drain the node, stop perfd, and reset the GPU.
+          dashboard_url: "http://localhost:3000/d/perfd-node?var-instance={{ $labels.instance | urlquery }}"
+          runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=83973"
+
+      - alert: PerfdGpuRemapFailed
+        expr: |
+          max without (problem) (instance_gpu_run:perfd_gpu:info{problem="PerfdGpuRemapFailed"})
+        labels:
+          severity: critical
+        annotations:
+          summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} could not remap a bad row{{ with $labels.run }} (run {{ . }}){{ end }}"
+          description: >-
+            Its memory cannot be repaired. Take the GPU out of service.
+          dashboard_url: "http://localhost:3000/d/perfd-node?var-instance={{ $labels.instance | urlquery }}"
+          runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=78514"
+
+      # One broken GPU raises several of the alerts above, at different times. This one lasts through all.
+      - alert: PerfdGpuFaulty
+        expr: |
+          group without (alertname, alertstate, severity, xid, kind) (ALERTS{alertname=~"PerfdGpuLost|PerfdGpuXid|PerfdGpuEccErrors|PerfdGpuRemapFailed", alertstate="firing"})
+          or on (instance, gpu) (
+            group without (alertname, alertstate, severity) (ALERTS{alertname=~"PerfdGpuFaulty"})
+            and on (instance, gpu) ALERTS{alertname=~"PerfdGpuLost|PerfdGpuXid|PerfdGpuEccErrors|PerfdGpuRemapFailed|PerfdGpuRemapPending"}
+          )
+        labels:
+          severity: critical
+        annotations:
+          summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} has a hardware fault{{ with $labels.run }} (run {{ . }}){{ end }}"
+          description: >-
+            {{ range printf "instance_gpu_problem:perfd_gpu:info{instance=%q,gpu=%q}" $labels.instance $labels.gpu | query }}{{
+            if eq .Labels.problem "PerfdGpuLost" }}It no longer answers the driver. {{
+            else if eq .Labels.problem "PerfdGpuXid" }}It had Xid {{ .Labels.xid }}. {{
+            else if eq .Labels.problem "PerfdGpuEccErrors" }}It has uncorrectable memory errors, so its results may be wrong. {{
+            else if eq .Labels.problem "PerfdGpuRemapFailed" }}Its memory cannot be repaired. {{ end }}{{ end }}Drain
+            the node. Check whether its run has stopped, and restart that on other GPUs.
+          dashboard_url: "http://localhost:3000/d/perfd-node?var-instance={{ $labels.instance | urlquery }}"
+          runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=10291"
+
+      # The second half is a run whose series ended in mid-flight, as when its only node dies. It waits
+      # five minutes more, for a daemon that is only restarting, unless the run had stalled. A daemon that
+      # is cancelled with its job may show that for one scrape, which can fall between two evaluations.
+      - record: run:perfd_down:code
+        expr: |
+          last_over_time(run:perfd_decisive_state:code[1h]) <= 2
+          or (
+            last_over_time(run:perfd_state:code[1h]) > 2 <= 6
+            unless run:perfd_state:code
+            unless (
+              last_over_time(run:perfd_state:code[5m]) unless on (run) (
+                last_over_time(run:perfd_state:code[5m]) == 4
+                and on (run) last_over_time(ALERTS{alertname=~"PerfdRunStalled", alertstate="firing"}[6m])
+              )
+            )
+            unless on (run) (
+              last_over_time(perfd_run_state{state="cancelled"}[1h]) == 1
+              and ignoring (state) last_over_time(perfd_run_start_time_seconds[1h])
+                >= on (run) group_left () max by (run) (last_over_time(perfd_run_start_time_seconds[1h])) - 60
+            )
+          )
+
+      # After a pause that one node marked, the other nodes read stalled until the next step ends.
+      # They do so too while one node prepares the data. The last part holds on until PerfdRunDown fires.
+      - alert: PerfdRunStalled
+        expr: |
+          (
+            run:perfd_state:code == 4
+            unless on (run) (
+              perfd_run_state{state="running"} == 1
+              and ignoring (state) max_over_time(perfd_run_state{state="paused"}[30m]) == 1
+            )
+            unless on (run) (
+              perfd_run_state{state="starting"} == 1
+              and on (run, instance) max_over_time(perfd_stage_items_per_second[30m]) > 0
+            )
+            or run:perfd_down:code and on (run) ALERTS{alertname=~"PerfdRunStalled", alertstate="firing"}
+            unless on (run) ALERTS{alertname=~"PerfdRunDown", alertstate="firing"}
+          ) * on (run) group_right () run:perfd_owner:info
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "Run {{ $labels.run }} has stopped stepping"
+          description: >-
+            Its processes are alive and hold their GPUs, but report no step. Run `perfd stacks` to see
+            where each rank is.
+          dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
+          runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=98230"
+
+      - alert: PerfdRunDown
+        expr: |
+          run:perfd_down:code * on (run) group_right () run:perfd_owner:info
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "Run {{ $labels.run }} has {{ if eq $value 1.0 }}failed{{ else }}gone silent{{ end }}"
+          description: >-
+            A process failed, some ranks died before the others, or a node is lost. This clears when
+            the run steps again under the same name, or an hour after its last series.
+          dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
+          runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=49002"
+
+      - alert: PerfdRunSilent
+        expr: |
+          (
+            run:perfd_silent_together:info
+            and min by (run) (perfd_local_snapshot_age_seconds) < 300
+            unless on (run) ALERTS{alertname="PerfdRunDown"}
+          ) * on (run) group_right () run:perfd_owner:info
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: "All ranks of run {{ $labels.run }} have stopped together"
+          description: >-
+            The job was cancelled or killed. If nobody cancelled it, read its log. This clears five
+            minutes after the run stopped. Under `perfd run`, a cancel raises no alert.
+          dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
+          runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=74760"
+
+      # A quick restart hides the failure between two scrapes. The start time also moves, by
+      # seconds, as ranks come and go.
+      - alert: PerfdRunRestarting
+        expr: |
+          (
+            group by (run) (
+              changes(perfd_run_start_time_seconds[15m]) >= 3
+              and delta(perfd_run_start_time_seconds[15m]) > 60
+              and perfd_local_ended_devices == 0
+            )
+          ) * on (run) group_right () run:perfd_owner:info
+        labels:
+          severity: warning
+        annotations:
+          summary: "Run {{ $labels.run }} keeps restarting"
+          description: >-
+            It has started over three times in 15 minutes. Read the log of an attempt that failed.
+          dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
+          runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=25821"
+
+      # Ranks that have ended well are not missing, nor are they once they expire during a last save.
+      # If the cause is a daemon that is down, `instance` names it.
+      - alert: PerfdRanksMissing
+        expr: |
+          (
+            run:perfd_coverage:ratio < 1
+            and (run:perfd_state:code >= 3 <= 6)
+            unless run:perfd_whole:info
+            unless (
+              run:perfd_state:code == 3
+              and on (run) max_over_time(perfd_local_ended_devices[1h]) > 0
+            )
+          ) * on (run) group_right () run:perfd_owner:info
+          * on (run) group_left (instance) (
+            topk by (run) (1, group by (run, instance) (
+              (ALERTS{alertname="PerfdRanksMissing", instance!=""} or on (run) instance_run:perfd_lost:timestamp_seconds)
+              and on (instance) ALERTS{alertname="PerfdDaemonDown"}
+            ))
+            or on (run) group by (run) (run:perfd_owner:info)
+          )
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Only {{ $value | humanizePercentage }} of run {{ $labels.run }} reports to perfd"
+          description: >-
+            Its figures are estimates from the ranks that report. A node or its daemon may be down, or
+            not scraped. A daemon may refuse the trainer. Or only some ranks call report().
+          dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
+          runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=49654"
+
+      - alert: PerfdDuplicateRun
+        expr: |
+          (
+            group by (run) (
+              (perfd_run_finding{kind="duplicate_rank"} and ignoring (kind, rank) perfd_local_devices > 0)
+              or run:perfd_coverage:ratio > 1
+            )
+          ) * on (run) group_right () run:perfd_owner:info
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Two jobs report as run {{ $labels.run }}"
+          description: >-
+            Its rates are withheld. Give each job its own PERFD_RUN, or end the processes that an
+            earlier attempt left behind. A daemon that is scraped twice looks the same.
+          dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
+          runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=98786"
+
+      # The best of ten minutes spent mostly running, so that neither a save nor a hang counts.
+      # A usual MFU above 1 was a miscount, and to fall from it is no drop.
+      - alert: PerfdMfuDrop
+        expr: |
+          (
+            max_over_time(run:perfd_mfu:ratio[10m])
+              / (quantile_over_time(0.75, run:perfd_mfu:ratio[6h] offset 10m) > 0 <= 1) < 0.8
+            and quantile_over_time(0.5, run:perfd_state:code[10m]) == 6
+            and run:perfd_mfu:ratio
+          ) * on (run) group_right () run:perfd_owner:info
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Run {{ $labels.run }} is at {{ $value | humanizePercentage }} of its usual MFU"
+          description: >-
+            It has been slower for ten minutes. Look for a hot or slow GPU, a slow loader, or a change
+            in the batches.
+          dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
+          runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=69394"
+
+      # This comes with the alert of the stall, and says where to look.
+      - alert: PerfdRankHung
+        expr: |
+          group without (kind) (run_rank_kind:perfd_located:info{kind="hung_rank"})
+          * on (run) group_left (label_team, label_project, label_user, label_slurm_job, label_slurm_account, label_slurm_partition, label_k8s_namespace) run:perfd_owner:info
+          and on (run) ALERTS{alertname=~"PerfdRunStalled|PerfdRunDown", alertstate="firing"}
+          and on (run, rank) run_rank_kind:perfd_finding:info{rank!=""}
+        labels:
+          severity: warning
+        annotations:
+          summary: "Rank {{ $labels.rank }} holds up run {{ $labels.run }} ({{ with $labels.gpu }}GPU {{ . }} on {{ $labels.instance }}{{ else }}{{ or $labels.host $labels.instance }}{{ end }})"
+          description: >-
+            It stopped first or fell silent. Take its stack, and read its node's kernel log.
+          dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
+          runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=65505"
+
+      - alert: PerfdSlowDevice
+        expr: |
+          group without (kind) (run_rank_kind:perfd_located:info{kind="slow_device"})
+          * on (run) group_left (label_team, label_project, label_user, label_slurm_job, label_slurm_account, label_slurm_partition, label_k8s_namespace) run:perfd_owner:info
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Rank {{ $labels.rank }} of run {{ $labels.run }} computes slower than its peers ({{ with $labels.gpu }}GPU {{ . }} on {{ $labels.instance }}{{ else }}{{ or $labels.host $labels.instance }}{{ end }})"
+          description: >-
+            It takes more time for each FLOP, and every rank waits for it. Check its GPU's clocks and
+            power limit, or replace its node.
+          dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
+          runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=34206"
+
+      - alert: PerfdSlowHost
+        expr: |
+          group without (kind) (run_rank_kind:perfd_located:info{kind="slow_host"})
+          * on (run) group_left (label_team, label_project, label_user, label_slurm_job, label_slurm_account, label_slurm_partition, label_k8s_namespace) run:perfd_owner:info
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The host of rank {{ $labels.rank }} holds up run {{ $labels.run }} ({{ with $labels.gpu }}GPU {{ . }} on {{ $labels.instance }}{{ else }}{{ or $labels.host $labels.instance }}{{ end }})"
+          description: >-
+            This rank spends more time than its peers in garbage collection, the optimizer or its own
+            code. Look at its phases, and at its node's CPUs.
+          dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
+          runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=1789"
+
+      # A bottleneck is a chance to save money, and no outage.
+      - alert: PerfdBottleneck
+        expr: |
+          run_cause:perfd_bottleneck:ratio * on (run) group_left (label_team, label_project, label_user, label_slurm_job, label_slurm_account, label_slurm_partition, label_k8s_namespace) run:perfd_owner:info
+        for: 10m
+        labels:
+          severity: info
+        annotations:
+          summary: "Run {{ $labels.run }} spends {{ $value | humanizePercentage }} of its step time on {{ $labels.cause }}"
+          description: >-
+            The finding in `perfd top` gives the MFU without this cause, and the usual fix.
+          dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
+          runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=77797"
+
+      - alert: PerfdSlowInput
+        expr: |
+          group without (kind) (run_rank_kind:perfd_located:info{kind="slow_input"})
+          * on (run) group_left (label_team, label_project, label_user, label_slurm_job, label_slurm_account, label_slurm_partition, label_k8s_namespace) run:perfd_owner:info
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ with $labels.rank }}Rank {{ . }} of run{{ else }}Run{{ end }} {{ $labels.run }} waits for data{{ if $labels.rank }} ({{ with $labels.gpu }}GPU {{ . }} on {{ $labels.instance }}{{ else }}{{ or $labels.host $labels.instance }}{{ end }}){{ end }}"
+          description: >-
+            For a tenth of its time or more. Check its loader's workers, its shard and its storage.
+          dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
+          runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=19089"
+
+      - alert: PerfdImbalance
+        expr: |
+          group without (kind) (run_rank_kind:perfd_located:info{kind="imbalance"})
+          * on (run) group_left (label_team, label_project, label_user, label_slurm_job, label_slurm_account, label_slurm_partition, label_k8s_namespace) run:perfd_owner:info
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Rank {{ $labels.rank }} of run {{ $labels.run }} is given more work than its peers ({{ with $labels.gpu }}GPU {{ . }} on {{ $labels.instance }}{{ else }}{{ or $labels.host $labels.instance }}{{ end }})"
+          description: >-
+            They wait for it at every step. Shuffle across shards, or balance the batches by length.
+          dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
+          runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=97083"
+
+      # Heat has an alert of its own.
+      - alert: PerfdRankThrottled
+        expr: |
+          group without (kind) (run_rank_kind:perfd_located:info{kind="throttled"})
+          * on (run) group_left (label_team, label_project, label_user, label_slurm_job, label_slurm_account, label_slurm_partition, label_k8s_namespace) run:perfd_owner:info
+          unless on (instance, gpu) ALERTS{alertname="PerfdGpuThermalThrottling"}
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The GPU of rank {{ $labels.rank }} of run {{ $labels.run }} is throttled ({{ with $labels.gpu }}GPU {{ . }} on {{ $labels.instance }}{{ else }}{{ or $labels.host $labels.instance }}{{ end }})"
+          description: >-
+            Its hardware holds its clocks down. Check its power supply, or move the run off its node.
+          dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
+          runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=6096"
+
+      # For what PerfdMfuDrop does not see: a smaller or slower fall, or a run without an MFU.
+      - alert: PerfdSlowdown
+        expr: |
+          (
+            group by (run) (run_rank_kind:perfd_finding:info{kind="slowdown"})
+            unless on (run) ALERTS{alertname="PerfdMfuDrop"}
+          ) * on (run) group_right () run:perfd_owner:info
+        for: 11m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Run {{ $labels.run }} is slower than it was"
+          description: >-
+            Outside its pauses, it does clearly less than at its earlier pace. Look at its other
+            findings, and at its memory.
+          dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
+          runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=49797"
+
+      - alert: PerfdStageSlowdown
+        expr: |
+          group without (kind) (run_rank_kind:perfd_located:info{kind="stage_slowdown"})
+          * on (run) group_left (label_team, label_project, label_user, label_slurm_job, label_slurm_account, label_slurm_partition, label_k8s_namespace) run:perfd_owner:info
+        for: 3m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Rank {{ $labels.rank }} of run {{ $labels.run }} prepares its data ever more slowly ({{ with $labels.gpu }}GPU {{ . }} on {{ $labels.instance }}{{ else }}{{ or $labels.host $labels.instance }}{{ end }})"
+          description: >-
+            A stage such as tokenizing is at half its earlier rate or less. Look at its memory.
+          dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
+          runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=54883"
+
+      - alert: PerfdUnknownPeak
+        expr: |
+          (
+            group by (run) (
+              perfd_run_finding{kind="unknown_peak"} and ignoring (kind, rank) perfd_local_devices > 0
+            )
+          ) * on (run) group_right () run:perfd_owner:info
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Run {{ $labels.run }} has a device whose peak is unknown"
+          description: >-
+            Its daemon gives no MFU. Add the device and precision to the daemon's --peaks file, or
+            set PERFD_PEAK_TFLOPS in the trainer.
+          dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
+          runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=14710"
+
+      - alert: PerfdImplausibleMfu
+        expr: |
+          (
+            group by (run) (
+              perfd_run_finding{kind="implausible_mfu"} and ignoring (kind, rank) perfd_local_devices > 0
+            )
+          ) * on (run) group_right () run:perfd_owner:info
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Run {{ $labels.run }} claims more FLOPs than its peak"
+          description: >-
+            Its counts or its peak are wrong. Check cumulative, shared_by, scope, devices and
+            precision in the trainer.
+          dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
+          runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=35083"
+
+      # The runs that have stopped, with their state, or 0 if they have no series. A node that is down
+      # confirms the trouble, so its run need not wait for its own alert. The last part bridges the time
+      # until PerfdRunDown fires, if such a node comes back without the run.
+      - record: run:perfd_stopped:code
+        expr: |
+          (run:perfd_state:code or 0 * group by (run) (run:perfd_owner:info))
+          and on (run) (
+            ALERTS{alertname=~"PerfdRunStalled|PerfdRunDown", alertstate="firing"}
+            or instance_run:perfd_lost:timestamp_seconds and on (instance) ALERTS{alertname=~"PerfdDaemonDown", alertstate="firing"}
+            unless on (run) run:perfd_state:code >= 3 != 4
+            or ALERTS{alertname="PerfdRunStopped"} and on (run) (
+              last_over_time(run:perfd_state:code[10m]) <= 6 unless run:perfd_state:code
+              or run:perfd_down:code
+            )
+          )
+
+      # The likely cause of each stop: a node that went down at that time, a GPU that has just broken, or
+      # ranks that are all on one node. If every daemon of a job has left Prometheus, no node is to blame.
+      - record: run:perfd_culprit:info
+        expr: |
+          label_replace(
+            topk by (run) (1,
+              instance_run:perfd_lost:timestamp_seconds and (
+                instance_run:perfd_lost:timestamp_seconds and on (instance) up == 0 or instance_run:perfd_lost:timestamp_seconds and on (run) run:perfd_state:code
+              )
+              unless instance_run:perfd_lost:timestamp_seconds + 150 < on (run) group_left ()
+                max_over_time(timestamp(run:perfd_state:code == 6)[30m:30s])
+            ) ^ 0,
+            "fault", "node", "", ""
+          )
+          or on (run) label_replace(
+            topk by (run) (1, group by (run, instance, gpu, uuid) (
+              ALERTS{alertname="PerfdGpuFaulty", run!=""}
+              unless ALERTS{alertname="PerfdGpuFaulty"} offset 10m
+            )),
+            "fault", "gpu", "", ""
+          )
+          or on (run) label_replace(
+            group by (run, rank, host, instance, gpu, uuid) (run_rank_kind:perfd_located:info{kind=~"hung_rank|failed_rank", rank!=""})
+            and on (run) count by (run) (group by (run, rank, host, instance, gpu, uuid) (run_rank_kind:perfd_located:info{kind=~"hung_rank|failed_rank", rank!=""})) == 1
+            or on (run) group by (run, host, instance) (run_rank_kind:perfd_located:info{kind=~"hung_rank|failed_rank", rank!=""})
+            and on (run) count by (run) (group by (run, host, instance) (run_rank_kind:perfd_located:info{kind=~"hung_rank|failed_rank", rank!=""})) == 1,
+            "fault", "rank", "", ""
+          )
+
+      # One fault can make a run stall, then fail, then lose its series. This alert lasts through all of
+      # that, with the labels that it began with. If a node has just stopped answering, it waits for
+      # PerfdDaemonDown, so that both are in one notification.
+      - alert: PerfdRunStopped
+        expr: |
+          run:perfd_stopped:code * on (run) group_right () (
+            topk by (run) (1, group without (alertname, alertstate, severity) (ALERTS{alertname=~"PerfdRunStopped"}))
+            or on (run) run:perfd_owner:info * on (run) group_left (fault, rank, host, instance, gpu, uuid) (
+              run:perfd_culprit:info or on (run) group by (run) (run:perfd_owner:info)
+            )
+            unless on (run) (
+              run:perfd_culprit:info{fault="node"}
+              and on (instance) ALERTS{alertname="PerfdDaemonDown", alertstate="pending"}
+            )
+          )
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            Run {{ $labels.run }} {{ if eq $value 1.0 }}has failed{{ else if eq $value 4.0 }}hangs{{
+            else if eq $value 0.0 }}no longer reports{{ else }}has stopped{{ end }}{{
+            if eq $labels.fault "node" }}: node {{ $labels.instance }} stopped answering{{
+            else if eq $labels.fault "gpu" }}: GPU {{ $labels.gpu }} on {{ $labels.instance }} has a hardware fault{{
+            else if $labels.rank }}: look at rank {{ $labels.rank }} ({{ with $labels.gpu }}GPU {{ . }} on {{ $labels.instance }}{{ else }}{{ or $labels.host $labels.instance }}{{ end }}){{
+            else if $labels.fault }}: look at its ranks on {{ or $labels.host $labels.instance }}{{ end }}
+          description: >-
+            {{ if eq $labels.fault "node" }}Check whether the node is down, or only its daemon. If the node
+            is down, restart the job without it.{{ else if eq $labels.fault "gpu" }}Drain the node, and
+            restart the job on other GPUs.{{ else }}{{ if not $labels.rank }}{{
+            range printf `topk(5, run_rank_kind:perfd_located:info{kind=~"hung_rank|failed_rank", rank!="", run=%q})` $labels.run | query }}Rank {{ .Labels.rank }}
+            on {{ or .Labels.host .Labels.instance }} is a suspect. {{ end }}{{ end }}Run `perfd stacks` to see
+            which rank stopped first. Read its log, and then restart the job.{{ end }}
+          dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
+          runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=1092"
+
+  - name: perfd-dashboards
+    interval: 30s
+    rules:
+      # Devices that the run holds, start-up included.
+      - record: run:perfd_used:devices
+        expr: |
+          (sum by (run) (increase(perfd_local_all_device_seconds_total[120s]))) / 120
+
+      # Model FLOP/s.
+      - record: run:perfd_model:flops
+        expr: |
+          (sum by (run) (increase(perfd_local_model_flops_total[120s]))) / 120
+
+      # The same with padding and recomputation.
+      - record: run:perfd_hardware:flops
+        expr: |
+          (sum by (run) (increase(perfd_local_model_flops_total[120s]) +
+          increase(perfd_local_padding_flops_total[120s]) +
+          increase(perfd_local_recompute_flops_total[120s]))) / 120
+
+      # The peak FLOP/s that those are divided by.
+      - record: run:perfd_capacity:flops
+        expr: |
+          (sum by (run) (increase(perfd_local_capacity_flops_total[120s]))) / 120
+
+      # Devices by what they did after start-up. The cause that computes includes the FLOPs' time.
+      - record: run_cause:perfd_time:devices
+        expr: |
+          (sum by (run, cause) (label_replace(max by (run, activity)
+          (increase(perfd_local_device_seconds_total{activity=~"eval|checkpoint|other"}[120s]) / ignoring
+          (activity) group_left () (max_over_time(perfd_local_devices[120s]) > 0)) * on (run) group_left ()
+          sum by (run) ((max_over_time(perfd_local_devices[120s]) > 0)), "cause", "$1", "activity", "(.+)") or
+          label_replace(min by (run) (sum without (activity)
+          (increase(perfd_local_device_seconds_total{activity=~"stalled"}[120s])) /
+          (max_over_time(perfd_local_devices[120s]) > 0) and perfd_local_devices) * sum by (run)
+          ((max_over_time(perfd_local_devices[120s]) > 0)), "cause", "stalled", "", "") or sum by (run, cause)
+          (label_replace(increase(perfd_local_phase_seconds_total{phase!~"forward|backward|communication"}[120s])
+          unless (increase(perfd_local_phase_seconds_total{phase="rest"}[120s]) unless on (run)
+          increase(perfd_local_phase_seconds_total{phase=~"forward|backward"}[120s])), "cause", "$1", "phase",
+          "(.+)")) or label_replace(increase(perfd_local_device_seconds_total{activity=~"data"}[120s]) unless
+          on (run, instance) increase(perfd_local_phase_seconds_total[120s]), "cause", "$1", "activity",
+          "(.+)") or label_replace(min by (run) (sum without (phase)
+          (increase(perfd_local_phase_seconds_total{phase="communication"}[120s]) or
+          -increase(perfd_local_waiting_seconds_total[120s]) and ignoring (phase)
+          increase(perfd_local_phase_seconds_total{phase="communication"}[120s])) / (sum without (phase)
+          (increase(perfd_local_phase_seconds_total[120s])) > 0)) * sum by (run)
+          (increase(perfd_local_phase_seconds_total[120s])), "cause", "communication", "", "") or
+          label_replace(sum by (run) (increase(perfd_local_phase_seconds_total{phase="communication"}[120s]))
+          - sum by (run) (label_replace(min by (run) (sum without (phase)
+          (increase(perfd_local_phase_seconds_total{phase="communication"}[120s]) or
+          -increase(perfd_local_waiting_seconds_total[120s]) and ignoring (phase)
+          increase(perfd_local_phase_seconds_total{phase="communication"}[120s])) / (sum without (phase)
+          (increase(perfd_local_phase_seconds_total[120s])) > 0)) * sum by (run)
+          (increase(perfd_local_phase_seconds_total[120s])), "term", "0", "", "") or label_replace((max by
+          (run) (sum without (activity)
+          (increase(perfd_local_device_seconds_total{activity=~"eval|checkpoint|other"}[120s])) /
+          (max_over_time(perfd_local_devices[120s]) > 0)) * sum by (run)
+          ((max_over_time(perfd_local_devices[120s]) > 0)) + min by (run) (sum without (activity)
+          (increase(perfd_local_device_seconds_total{activity=~"stalled"}[120s])) /
+          (max_over_time(perfd_local_devices[120s]) > 0) and perfd_local_devices) * sum by (run)
+          ((max_over_time(perfd_local_devices[120s]) > 0)) - sum by (run)
+          (increase(perfd_local_device_seconds_total{activity=~"eval|checkpoint|other|stalled"}[120s]))),
+          "term", "1", "", "")), "cause", "waiting", "", "") or (sum by (run)
+          (increase(perfd_local_phase_seconds_total{phase=~"forward|backward"}[120s])) or sum by (run)
+          (increase(perfd_local_phase_seconds_total{phase="rest"}[120s]) or
+          increase(perfd_local_device_seconds_total{activity=~"step"}[120s]) unless on (run, instance)
+          increase(perfd_local_phase_seconds_total[120s]) or -(max by (run) (sum without (activity)
+          (increase(perfd_local_device_seconds_total{activity=~"eval|checkpoint|other"}[120s])) /
+          (max_over_time(perfd_local_devices[120s]) > 0)) * sum by (run)
+          ((max_over_time(perfd_local_devices[120s]) > 0)) + min by (run) (sum without (activity)
+          (increase(perfd_local_device_seconds_total{activity=~"stalled"}[120s])) /
+          (max_over_time(perfd_local_devices[120s]) > 0) and perfd_local_devices) * sum by (run)
+          ((max_over_time(perfd_local_devices[120s]) > 0)) - sum by (run)
+          (increase(perfd_local_device_seconds_total{activity=~"eval|checkpoint|other|stalled"}[120s])))
+          unless on (run) increase(perfd_local_phase_seconds_total{phase="communication"}[120s]))) * on (run)
+          group_left (cause) (label_replace(sum by (run) (increase(perfd_local_capacity_flops_total[120s])) >
+          0 and on (run) increase(perfd_local_phase_seconds_total{phase=~"forward|backward"}[120s]), "cause",
+          "kernels", "", "") or on (run) label_replace(sum by (run)
+          (increase(perfd_local_capacity_flops_total[120s])) > 0, "cause", "untimed", "", "") or on (run)
+          label_replace(sum by (run) (increase(perfd_local_all_device_seconds_total[120s])), "cause",
+          "no_flops", "", "")) ^ 0)) / 120
+
+      # The devices that those are divided by.
+      - record: run:perfd_after_startup:devices
+        expr: |
+          (sum by (run)
+          (increase(perfd_local_device_seconds_total{activity=~"step|data|eval|checkpoint|other|stalled"}[120s])))
+          / 120
+
+      # FLOP/s by their kind. The cause that computes has minus their sum.
+      - record: run_cause:perfd_work:flops
+        expr: |
+          (label_replace(label_replace(sum by (run) (increase(perfd_local_model_flops_total[120s])), "cause",
+          "model", "", "") or label_replace(sum by (run) (increase(perfd_local_padding_flops_total[120s])),
+          "cause", "padding", "", "") or label_replace(sum by (run)
+          (increase(perfd_local_recompute_flops_total[120s])), "cause", "recompute", "", "") or -sum by (run)
+          (increase(perfd_local_model_flops_total[120s]) + increase(perfd_local_padding_flops_total[120s]) +
+          increase(perfd_local_recompute_flops_total[120s])) * on (run) group_left (cause) (label_replace(sum
+          by (run) (increase(perfd_local_capacity_flops_total[120s])) > 0 and on (run)
+          increase(perfd_local_phase_seconds_total{phase=~"forward|backward"}[120s]), "cause", "kernels", "",
+          "") or on (run) label_replace(sum by (run) (increase(perfd_local_capacity_flops_total[120s])) > 0,
+          "cause", "untimed", "", "") or on (run) label_replace(sum by (run)
+          (increase(perfd_local_all_device_seconds_total[120s])), "cause", "no_flops", "", "")) ^ 0, "unit",
+          "flops", "", "")) / 120
+
+      # Devices whose time the run could save, by cause.
+      - record: run_cause:perfd_recoverable:devices
+        expr: |
+          (sum by (run, cause) (label_replace(max by (run, activity)
+          (increase(perfd_local_device_seconds_total{activity=~"checkpoint"}[120s]) / ignoring (activity)
+          group_left () (max_over_time(perfd_local_devices[120s]) > 0)) * on (run) group_left () sum by (run)
+          ((max_over_time(perfd_local_devices[120s]) > 0)), "cause", "$1", "activity", "(.+)") or
+          label_replace(min by (run) (sum without (activity)
+          (increase(perfd_local_device_seconds_total{activity=~"stalled"}[120s])) /
+          (max_over_time(perfd_local_devices[120s]) > 0) and perfd_local_devices) * sum by (run)
+          ((max_over_time(perfd_local_devices[120s]) > 0)), "cause", "stalled", "", "") or sum by (run, cause)
+          (label_replace(increase(perfd_local_phase_seconds_total{phase=~"data|gc|compile"}[120s]) unless
+          (increase(perfd_local_phase_seconds_total{phase="rest"}[120s]) unless on (run)
+          increase(perfd_local_phase_seconds_total{phase=~"forward|backward"}[120s])), "cause", "$1", "phase",
+          "(.+)")) or label_replace(increase(perfd_local_device_seconds_total{activity=~"data"}[120s]) unless
+          on (run, instance) increase(perfd_local_phase_seconds_total[120s]), "cause", "$1", "activity",
+          "(.+)") or label_replace(sum by (run)
+          (increase(perfd_local_phase_seconds_total{phase="communication"}[120s])) - sum by (run)
+          (label_replace(min by (run) (sum without (phase)
+          (increase(perfd_local_phase_seconds_total{phase="communication"}[120s]) or
+          -increase(perfd_local_waiting_seconds_total[120s]) and ignoring (phase)
+          increase(perfd_local_phase_seconds_total{phase="communication"}[120s])) / (sum without (phase)
+          (increase(perfd_local_phase_seconds_total[120s])) > 0)) * sum by (run)
+          (increase(perfd_local_phase_seconds_total[120s])), "term", "0", "", "") or label_replace((max by
+          (run) (sum without (activity)
+          (increase(perfd_local_device_seconds_total{activity=~"eval|checkpoint|other"}[120s])) /
+          (max_over_time(perfd_local_devices[120s]) > 0)) * sum by (run)
+          ((max_over_time(perfd_local_devices[120s]) > 0)) + min by (run) (sum without (activity)
+          (increase(perfd_local_device_seconds_total{activity=~"stalled"}[120s])) /
+          (max_over_time(perfd_local_devices[120s]) > 0) and perfd_local_devices) * sum by (run)
+          ((max_over_time(perfd_local_devices[120s]) > 0)) - sum by (run)
+          (increase(perfd_local_device_seconds_total{activity=~"eval|checkpoint|other|stalled"}[120s]))),
+          "term", "1", "", "")), "cause", "waiting", "", "") or (sum by (run, cause)
+          (label_replace(increase(perfd_local_phase_seconds_total{phase!~"forward|backward|communication|data|gc|compile"}[120s])
+          unless (increase(perfd_local_phase_seconds_total{phase="rest"}[120s]) unless on (run)
+          increase(perfd_local_phase_seconds_total{phase=~"forward|backward"}[120s])), "cause", "$1", "phase",
+          "(.+)")) or label_replace(min by (run) (sum without (phase)
+          (increase(perfd_local_phase_seconds_total{phase="communication"}[120s]) or
+          -increase(perfd_local_waiting_seconds_total[120s]) and ignoring (phase)
+          increase(perfd_local_phase_seconds_total{phase="communication"}[120s])) / (sum without (phase)
+          (increase(perfd_local_phase_seconds_total[120s])) > 0)) * sum by (run)
+          (increase(perfd_local_phase_seconds_total[120s])), "cause", "communication", "", "")) >= on (run)
+          group_left () 0.2 * sum by (run) (increase(perfd_local_phase_seconds_total[120s])) or
+          (label_replace(sum by (run) (increase(perfd_local_padding_flops_total[120s])) / (sum by (run)
+          (increase(perfd_local_model_flops_total[120s]) + increase(perfd_local_padding_flops_total[120s]) +
+          increase(perfd_local_recompute_flops_total[120s])) > 0), "cause", "padding", "", "") or (1 - ((sum
+          by (run) (increase(perfd_local_model_flops_total[120s]) +
+          increase(perfd_local_padding_flops_total[120s]) + increase(perfd_local_recompute_flops_total[120s]))
+          * sum by (run) ((max_over_time(perfd_local_devices[120s]) > 0)) / sum by (run)
+          (max_over_time(perfd_local_peak_flops_per_second[120s])) > 0) / ((sum by (run)
+          (increase(perfd_local_phase_seconds_total{phase=~"forward|backward"}[120s])) or sum by (run)
+          (increase(perfd_local_phase_seconds_total{phase="rest"}[120s]) or
+          increase(perfd_local_device_seconds_total{activity=~"step"}[120s]) unless on (run, instance)
+          increase(perfd_local_phase_seconds_total[120s]) or -(max by (run) (sum without (activity)
+          (increase(perfd_local_device_seconds_total{activity=~"eval|checkpoint|other"}[120s])) /
+          (max_over_time(perfd_local_devices[120s]) > 0)) * sum by (run)
+          ((max_over_time(perfd_local_devices[120s]) > 0)) + min by (run) (sum without (activity)
+          (increase(perfd_local_device_seconds_total{activity=~"stalled"}[120s])) /
+          (max_over_time(perfd_local_devices[120s]) > 0) and perfd_local_devices) * sum by (run)
+          ((max_over_time(perfd_local_devices[120s]) > 0)) - sum by (run)
+          (increase(perfd_local_device_seconds_total{activity=~"eval|checkpoint|other|stalled"}[120s])))
+          unless on (run) increase(perfd_local_phase_seconds_total{phase="communication"}[120s]))) > 0) < 0.2)
+          / 0.4) * (1 - sum by (run) (increase(perfd_local_padding_flops_total[120s])) / (sum by (run)
+          (increase(perfd_local_model_flops_total[120s]) + increase(perfd_local_padding_flops_total[120s]) +
+          increase(perfd_local_recompute_flops_total[120s])) > 0)) * on (run) group_left (cause)
+          (label_replace(sum by (run) (increase(perfd_local_capacity_flops_total[120s])) > 0 and on (run)
+          increase(perfd_local_phase_seconds_total{phase=~"forward|backward"}[120s]), "cause", "kernels", "",
+          "") or on (run) label_replace(sum by (run) (increase(perfd_local_capacity_flops_total[120s])) > 0,
+          "cause", "untimed", "", "") or on (run) label_replace(sum by (run)
+          (increase(perfd_local_all_device_seconds_total[120s])), "cause", "no_flops", "", "")) ^ 0) * on
+          (run) group_left () (sum by (run)
+          (increase(perfd_local_phase_seconds_total{phase=~"forward|backward"}[120s])) or sum by (run)
+          (increase(perfd_local_phase_seconds_total{phase="rest"}[120s]) or
+          increase(perfd_local_device_seconds_total{activity=~"step"}[120s]) unless on (run, instance)
+          increase(perfd_local_phase_seconds_total[120s]) or -(max by (run) (sum without (activity)
+          (increase(perfd_local_device_seconds_total{activity=~"eval|checkpoint|other"}[120s])) /
+          (max_over_time(perfd_local_devices[120s]) > 0)) * sum by (run)
+          ((max_over_time(perfd_local_devices[120s]) > 0)) + min by (run) (sum without (activity)
+          (increase(perfd_local_device_seconds_total{activity=~"stalled"}[120s])) /
+          (max_over_time(perfd_local_devices[120s]) > 0) and perfd_local_devices) * sum by (run)
+          ((max_over_time(perfd_local_devices[120s]) > 0)) - sum by (run)
+          (increase(perfd_local_device_seconds_total{activity=~"eval|checkpoint|other|stalled"}[120s])))
+          unless on (run) increase(perfd_local_phase_seconds_total{phase="communication"}[120s]))))) / 120
+
+      # Devices by activity.
+      - record: run_cause:perfd_activity:devices
+        expr: |
+          (sum by (run, cause) (label_replace(max by (run, activity)
+          (increase(perfd_local_device_seconds_total{activity=~"eval|checkpoint|other"}[120s]) / ignoring
+          (activity) group_left () (max_over_time(perfd_local_devices[120s]) > 0)) * on (run) group_left ()
+          sum by (run) ((max_over_time(perfd_local_devices[120s]) > 0)), "cause", "$1", "activity", "(.+)") or
+          label_replace(min by (run) (sum without (activity)
+          (increase(perfd_local_device_seconds_total{activity=~"stalled"}[120s])) /
+          (max_over_time(perfd_local_devices[120s]) > 0) and perfd_local_devices) * sum by (run)
+          ((max_over_time(perfd_local_devices[120s]) > 0)), "cause", "stalled", "", "") or
+          label_replace(increase(perfd_local_device_seconds_total{activity=~"data|startup"}[120s]), "cause",
+          "$1", "activity", "(.+)") or
+          label_replace(increase(perfd_local_device_seconds_total{activity=~"step"}[120s]) or -(max by (run)
+          (sum without (activity)
+          (increase(perfd_local_device_seconds_total{activity=~"eval|checkpoint|other"}[120s])) /
+          (max_over_time(perfd_local_devices[120s]) > 0)) * sum by (run)
+          ((max_over_time(perfd_local_devices[120s]) > 0)) + min by (run) (sum without (activity)
+          (increase(perfd_local_device_seconds_total{activity=~"stalled"}[120s])) /
+          (max_over_time(perfd_local_devices[120s]) > 0) and perfd_local_devices) * sum by (run)
+          ((max_over_time(perfd_local_devices[120s]) > 0)) - sum by (run)
+          (increase(perfd_local_device_seconds_total{activity=~"eval|checkpoint|other|stalled"}[120s]))),
+          "cause", "step", "", ""))) / 120
+
+      # Devices by the phase of the step.
+      - record: run_phase:perfd_time:devices
+        expr: |
+          (sum by (run, phase) (increase(perfd_local_phase_seconds_total[120s]))) / 120
+
+      # The daemons of each run's last attempt.
+      - record: instance_run:perfd_last_attempt:timestamp_seconds
+        expr: |
+          last_over_time(perfd_run_start_time_seconds[10m]) >= on (run) group_left () max by (run)
+          (last_over_time(perfd_run_start_time_seconds[10m])) - 60
+
+      # The daemon that knows of the most pauses in the last attempt.
+      - record: instance_run:perfd_most_pauses:ratio
+        expr: |
+          topk by (run) (1, sum by (run, instance)
+          (last_over_time(perfd_run_peak_share_ratio{use=~"eval|checkpoint|other"}[10m]) and on (run,
+          instance) instance_run:perfd_last_attempt:timestamp_seconds))
+
+      # The same since the run's first start, if a daemon knows that time.
+      - record: instance_run:perfd_most_pauses:seconds
+        expr: |
+          topk by (run) (1, sum by (run, instance)
+          (last_over_time(perfd_run_lifetime_seconds{activity=~"eval|checkpoint|other"}[10m]) and on (run,
+          instance) (last_over_time(perfd_run_goodput_known[10m]) == 1 and
+          instance_run:perfd_last_attempt:timestamp_seconds)))
+
+      # The state in which the run has ended, or 0 if it has not.
+      - record: run:perfd_ending:code
+        expr: |
+          (min by (run) ((1 * (last_over_time(perfd_run_state{state="failed"}[10m]) == 1) or 7 *
+          (last_over_time(perfd_run_state{state="exited"}[10m]) == 1) or 8 *
+          (last_over_time(perfd_run_state{state="finished"}[10m]) == 1) or 9 *
+          (last_over_time(perfd_run_state{state="cancelled"}[10m]) == 1)) and ignoring (state)
+          instance_run:perfd_last_attempt:timestamp_seconds) or 0 * group by (run)
+          (last_over_time(perfd_run_start_time_seconds[10m]))) and on (run)
+          last_over_time(perfd_run_start_time_seconds[2m])
+
+      # The goodput, or -1 if it is unknown. Otherwise an earlier attempt's would stay in view.
+      - record: run:perfd_last_goodput:ratio
+        expr: |
+          (max by (run) (last_over_time(perfd_run_goodput_ratio[10m]) and on (run, instance)
+          instance_run:perfd_most_pauses:seconds) or -group by (run)
+          (last_over_time(perfd_run_start_time_seconds[10m]))) and on (run)
+          last_over_time(perfd_run_start_time_seconds[2m])
+
+      # The time behind the goodput.
+      - record: run_activity:perfd_lifetime:seconds
+        expr: |
+          (max by (run, activity) (last_over_time(perfd_run_lifetime_seconds[10m]) and on (run, instance)
+          instance_run:perfd_most_pauses:seconds)) and on (run)
+          last_over_time(perfd_run_start_time_seconds[2m])
+
+      # perfd_run_overall_tokens_per_second, from that daemon.
+      - record: run:perfd_mean_tokens:per_second
+        expr: |
+          (max by (run) (last_over_time(perfd_run_overall_tokens_per_second[10m]) and on (run, instance)
+          instance_run:perfd_most_pauses:ratio) or avg by (run)
+          (last_over_time(perfd_run_overall_tokens_per_second[10m]))) and on (run)
+          last_over_time(perfd_run_start_time_seconds[2m])
+
+      # perfd_run_overall_tokens_per_second_without_checkpoints, from that daemon.
+      - record: run:perfd_mean_tokens_without_checkpoints:per_second
+        expr: |
+          (max by (run) (last_over_time(perfd_run_overall_tokens_per_second_without_checkpoints[10m]) and on
+          (run, instance) instance_run:perfd_most_pauses:ratio) or avg by (run)
+          (last_over_time(perfd_run_overall_tokens_per_second_without_checkpoints[10m]))) and on (run)
+          last_over_time(perfd_run_start_time_seconds[2m])
+
+      # perfd_run_update_mfu_ratio, from that daemon.
+      - record: run:perfd_update_mfu:ratio
+        expr: |
+          (max by (run) (last_over_time(perfd_run_update_mfu_ratio[10m]) and on (run, instance)
+          instance_run:perfd_most_pauses:ratio) or avg by (run)
+          (last_over_time(perfd_run_update_mfu_ratio[10m]))) and on (run)
+          last_over_time(perfd_run_start_time_seconds[2m])
+
+      # The tokens of the whole run.
+      - record: run:perfd_trained:tokens
+        expr: |
+          (sum by (run) (last_over_time(perfd_run_trained_tokens[10m]) *
+          ((max_over_time(perfd_local_devices[10m]) / max_over_time(perfd_run_world_devices[10m]) > 0) and
+          (last_over_time(perfd_run_goodput_known[10m]) == 1 and
+          instance_run:perfd_last_attempt:timestamp_seconds) and last_over_time(perfd_run_restarts[10m]) > 0))
+          / sum by (run) (((max_over_time(perfd_local_devices[10m]) /
+          max_over_time(perfd_run_world_devices[10m]) > 0) and (last_over_time(perfd_run_goodput_known[10m])
+          == 1 and instance_run:perfd_last_attempt:timestamp_seconds) and
+          last_over_time(perfd_run_restarts[10m]) > 0)) or sum by (run)
+          (last_over_time(perfd_run_trained_tokens[10m]) * (max_over_time(perfd_local_devices[10m]) /
+          max_over_time(perfd_run_world_devices[10m]) > 0)) / clamp_max(sum by (run)
+          ((max_over_time(perfd_local_devices[10m]) / max_over_time(perfd_run_world_devices[10m]) > 0)), 1))
+          and on (run) last_over_time(perfd_run_start_time_seconds[2m])
+
+      # 1 if those include the earlier attempts, because the ranks have loaded a state.
+      - record: run:perfd_trained_resumed:bool
+        expr: |
+          (group by (run) (((max_over_time(perfd_local_devices[10m]) /
+          max_over_time(perfd_run_world_devices[10m]) > 0) and (last_over_time(perfd_run_goodput_known[10m])
+          == 1 and instance_run:perfd_last_attempt:timestamp_seconds) and
+          last_over_time(perfd_run_restarts[10m]) > 0)) or 0 * group by (run)
+          (last_over_time(perfd_run_start_time_seconds[10m]))) and on (run)
+          last_over_time(perfd_run_start_time_seconds[2m])
+
+      # The state, if it is failed, silent or stalled. The step after a pause is no stall.
+      - record: run:perfd_trouble:code
+        expr: |
+          run:perfd_state:code <= 4 != 3 unless on (run) (run:perfd_state:code == 4 and on (run)
+          (perfd_run_state{state="running"} == 1 and ignoring (state)
+          max_over_time(perfd_run_state{state="paused"}[30m]) == 1))
+
+      # Each finding of a run, with its place.
+      - record: run_kind_node:perfd_finding:info
+        expr: |
+          group by (run, kind, rank, node, gpu) (run_rank_kind:perfd_suspect:info * on (run, rank) group_left
+          (node, gpu) ((topk by (run, rank) (1, label_replace(perfd_rank_info * on (run, instance) group_left
+          () max by (run, instance) (perfd_run_start_time_seconds), "node", "$1", "host", "(.+)")) * on (uuid)
+          group_left (node, gpu) topk by (uuid) (1, label_replace(perfd_gpu_up{uuid!=""}, "node", "$1",
+          "instance", "(.+)")) or on (run, rank) topk by (run, rank) (1, label_replace(perfd_rank_info * on
+          (run, instance) group_left () max by (run, instance) (perfd_run_start_time_seconds), "node", "$1",
+          "host", "(.+)")) or on (run, rank) topk by (run, rank) (1,
+          label_replace(perfd_run_finding{rank!=""}, "node", "$1", "instance", "(.+)"))) or on (run, rank)
+          group by (run) (perfd_local_devices)) or label_replace(run:perfd_coverage:ratio > 1, "kind",
+          "duplicate_rank", "", "")) unless on (kind, rank) (label_replace(vector(1), "kind", "hung_rank", "",
+          "") or label_replace(vector(1), "kind", "failed_rank", "", ""))
+
+      # Lost nodes, broken GPUs and stops. `kind` may be an alert's name or a state's code.
+      - record: run_kind_node:perfd_outage:info
+        expr: |
+          group by (run, kind, rank, node, gpu)
+          (label_replace(label_replace(instance_run:perfd_lost:timestamp_seconds and on (instance) up == 0 or
+          instance_run:perfd_lost:timestamp_seconds and on (run) perfd_local_devices, "node", "$1",
+          "instance", "(.+)"), "kind", "lost_node", "", "") or label_replace(label_replace(topk by (uuid,
+          problem) (1, instance_gpu_problem:perfd_gpu:info unless on (problem) label_replace(vector(1),
+          "problem", "PerfdGpuThermalThrottling", "", "")) * on (uuid) group_left (run) topk by (uuid) (1,
+          last_over_time(perfd_local_gpu_info[3m])), "node", "$1", "instance", "(.+)"), "kind", "$1",
+          "problem", "(.+)") or label_replace(run:perfd_coverage:ratio > 0 < 1 unless on (run)
+          perfd_local_ended_devices > 0 unless on (run) instance_run:perfd_lost:timestamp_seconds, "kind",
+          "ranks_missing", "", "") or count_values by (run) ("kind", run:perfd_trouble:code))
+
+      # The kinds of findings that each live run has.
+      - record: run_kind:perfd_problem:info
+        expr: |
+          group by (run, kind) (run_rank_kind:perfd_finding:info or label_replace(run:perfd_coverage:ratio >
+          1, "kind", "duplicate_rank", "", "") or label_replace(run:perfd_coverage:ratio > 0 < 1 unless on
+          (run) perfd_local_ended_devices > 0, "kind", "ranks_missing", "", ""))
+
+      # The number of findings that name a rank.
+      - record: run_rank:perfd_findings:count
+        expr: |
+          count by (run, rank) (run_rank_kind:perfd_suspect:info{rank!=""})
+
+      # The avg of perfd_gpu_utilization_ratio over the run's GPUs.
+      - record: run:perfd_gpu_utilization:ratio
+        expr: |
+          avg by (run) (group by (run, uuid) (perfd_local_gpu_info) * on (uuid) group_left () max by (uuid)
+          (perfd_gpu_utilization_ratio))
+
+      # The avg of perfd_gpu_estimated_flops_utilization_ratio over the run's GPUs.
+      - record: run:perfd_gpu_estimate:ratio
+        expr: |
+          avg by (run) (group by (run, uuid) (perfd_local_gpu_info) * on (uuid) group_left () max by (uuid)
+          (perfd_gpu_estimated_flops_utilization_ratio))
+
+      # The min of perfd_gpu_sm_clock_hertz over the run's GPUs.
+      - record: run:perfd_lowest_clock:hertz
+        expr: |
+          min by (run) (group by (run, uuid) (perfd_local_gpu_info) * on (uuid) group_left () max by (uuid)
+          (perfd_gpu_sm_clock_hertz))
+
+      # The max of perfd_gpu_temperature_celsius over the run's GPUs.
+      - record: run:perfd_highest_temperature:celsius
+        expr: |
+          max by (run) (group by (run, uuid) (perfd_local_gpu_info) * on (uuid) group_left () max by (uuid)
+          (perfd_gpu_temperature_celsius))
+
+      # The peak of one device.
+      - record: run_device:perfd_peak:flops
+        expr: |
+          max by (run, device, precision, peak_source) (perfd_run_info{peak_source!="unknown"} * ignoring
+          (device, precision, peak_source, attention, flops_source) group_left ()
+          (perfd_local_peak_flops_per_second / (perfd_local_devices > 0)))
+
+      # Devices whose ranks are live.
+      - record: run:perfd_live:devices
+        expr: |
+          sum by (run) (perfd_local_devices)
+
+      # Those of them that are making steps.
+      - record: run:perfd_training:devices
+        expr: |
+          sum by (run) (perfd_local_devices * ignoring (state) perfd_run_state{state="running"})
+
+      # The most memory that one rank has.
+      - record: run_kind:perfd_fullest_memory:bytes
+        expr: |
+          max by (run, kind) (perfd_rank_memory_bytes)
+
+      # Each stage's rate on its slowest rank.
+      - record: run_stage:perfd_slowest_items:per_second
+        expr: |
+          min by (run, stage) (perfd_stage_items_per_second)
+
+      # Each stage's progress on the rank that is furthest behind.
+      - record: run_stage:perfd_least_progress:ratio
+        expr: |
+          min by (run, stage) (perfd_stage_progress_ratio)
+
+      # GPUs that answer.
+      - record: cluster:perfd_gpus_up:count
+        expr: |
+          sum(max by (uuid) (perfd_gpu_up))

@@ -1,30 +1,60 @@
-"""Write the Grafana dashboards, their provisioning files and the Prometheus rules to a folder."""
+"""Write the Grafana dashboards, the Prometheus rules and an Alertmanager configuration."""
 
 import argparse
+import re
 from pathlib import Path
 
 from perfd.cli._messages import CommandError, say
 
+GRAFANA_URL = "http://localhost:3000"  # in the links of the bundled rules
+
 _BUNDLE = Path(__file__).parents[1] / "grafana"
+_PLAIN, _WITH_RULES = "dashboards", "dashboards-with-rules"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="DIR", help="gets dashboards/, provisioning/ and rules/")
-    parser.add_argument("--force", action="store_true", help="replace files that differ")
+    add = parser.add_argument
+    add("folder", metavar="DIR", help="gets alertmanager/, dashboards/, provisioning/ and rules/")
+    add(
+        "--use-rules",
+        action="store_true",
+        help="write dashboards that read the rules. They are faster, but Prometheus must load rules/",
+    )
+    add(
+        "--grafana-url",
+        metavar="URL",
+        default=GRAFANA_URL,
+        help="where people open Grafana, for the links in alerts (default: %(default)s)",
+    )
+    add("--force", action="store_true", help="replace files that differ")
+
+
+def _bundle(*, use_rules: bool, grafana_url: str) -> dict[Path, bytes]:
+    """Return the files to write, by their paths inside the folder."""
+    files = {}
+    for source in sorted(path for path in _BUNDLE.rglob("*") if path.suffix in (".json", ".yaml")):
+        kind, *rest = source.relative_to(_BUNDLE).parts
+        if kind != (_PLAIN if use_rules else _WITH_RULES):
+            content = source.read_bytes().replace(GRAFANA_URL.encode(), grafana_url.encode())
+            files[Path(_PLAIN if kind == _WITH_RULES else kind, *rest)] = content
+    return files
 
 
 def main(arguments: argparse.Namespace) -> int:
     if not arguments.folder:
         raise CommandError("DIR is empty: give a folder, or . for the current one")
+    url = arguments.grafana_url.strip().rstrip("/")
+    if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w.~%/-]*)?", url, re.ASCII):
+        raise CommandError("--grafana-url must look like https://HOST or https://HOST/grafana")
     folder = Path(arguments.folder)
-    sources = sorted(path for path in _BUNDLE.rglob("*") if path.suffix in (".json", ".yaml"))
-    if not sources:
+    bundle = _bundle(use_rules=arguments.use_rules, grafana_url=url)
+    if not bundle:
         raise CommandError(
             "this perfd was built without its dashboards: install it from a checkout in which "
             "perfd/grafana is a symbolic link",
             exit_code=1,
         )
-    files = {folder / source.relative_to(_BUNDLE): source.read_bytes() for source in sources}
+    files = {folder / path: content for path, content in bundle.items()}
     try:
         differing = [path for path in files if path.exists() and path.read_bytes() != files[path]]
         if differing and not arguments.force:
@@ -40,5 +70,10 @@ def main(arguments: argparse.Namespace) -> int:
         raise CommandError(
             f"cannot write to {error.filename or folder}: {error.strerror}"
         ) from None
-    say(f"{folder} holds dashboards/ and provisioning/ for Grafana, and rules/ for Prometheus")
+    say(
+        f"{folder} holds dashboards/ and provisioning/ for Grafana, rules/ for Prometheus, and "
+        "alertmanager/ for Alertmanager"
+    )
+    if arguments.use_rules:
+        say("these dashboards stay empty until Prometheus has loaded rules/perfd.yaml")
     return 0

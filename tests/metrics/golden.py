@@ -67,7 +67,8 @@ def golden_scrape():
     )
     snapshots = {"accepted": 21, "stale": 0, "invalid": 0, "denied": 0}
     views = sim.ledger.views(sim.now)
-    return render(Scrape(views, node, snapshots, {"runs": 0}, sim.ledger.detector_errors)).decode()
+    scrape = Scrape(views, node, snapshots, {"runs": 0}, sim.ledger.detector_errors, len(sim.gpus))
+    return render(scrape).decode()
 
 
 if __name__ == "__main__":

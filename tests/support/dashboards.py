@@ -5,19 +5,47 @@ import re
 
 from tests.support.processes import ROOT, require, run
 
-FOLDER = ROOT / "grafana/dashboards"
-BOARDS = {
-    path.stem.removeprefix("perfd-"): json.loads(path.read_text())
-    for path in sorted(FOLDER.glob("*.json"))
+FOLDERS = {"plain": ROOT / "grafana/dashboards", "rules": ROOT / "grafana/dashboards-with-rules"}
+SETS = {
+    name: {
+        path.stem.removeprefix("perfd-"): json.loads(path.read_text())
+        for path in sorted(folder.glob("*.json"))
+    }
+    for name, folder in FOLDERS.items()
 }
+BOARDS = SETS["plain"]
 WEB = ROOT / "tests/grafana/web"
 SCRAPE_SECONDS = 15
+DEFAULTS = dict.fromkeys(("gpu", "team", "user", "value", "runs"), ".*")
+DEFAULTS |= {"label": "project", "price": "0"}
 _STEPS = (15, 30, 60, 120, 300, 600, 900, 1800)
 _POINTS = 340  # at least as fine as any panel
 
 
 def interpolate(text, values):
-    return re.sub(r"\$\{(\w+):raw\}|\$([a-z_]\w*)", lambda m: values[m[1] or m[2]], text)
+    """Grafana's format `doublequote` escapes quotes and nothing else."""
+
+    def value(match):
+        return '"{}"'.format(values[match[1]].replace('"', '\\"')) if match[1] else values[match[2]]
+
+    return re.sub(r"\$\{(\w+):doublequote\}|\$([a-z_]\w*)", value, text)
+
+
+def chosen(*values):
+    """What Grafana's Prometheus data source makes of a variable with several values."""
+    escaped = (
+        re.sub(r"[$^*{}\[\]'+?.()|]", r"\\\\\g<0>", v.replace("\\", 4 * "\\")) for v in values
+    )
+    return f"({'|'.join(escaped)})"
+
+
+def panels_of(board):
+    """Those inside collapsed rows too."""
+    return [each for panel in board["panels"] for each in panel.get("panels", [panel])]
+
+
+def targets_of(board):
+    return [target for panel in panels_of(board) for target in panel.get("targets", ())]
 
 
 def node(*arguments, input=None):
@@ -33,10 +61,11 @@ def node(*arguments, input=None):
 class Page:
     """One dashboard, for the `seconds` up to the Unix time `to`."""
 
-    def __init__(self, prometheus, name, to, seconds, **variables):
-        self.board = BOARDS[name]
+    def __init__(self, prometheus, name, to, seconds, of="plain", **variables):
+        self.board = SETS[of][name]
+        self.panels = panels_of(self.board)
         self._prometheus, self._to, self._from = prometheus, to, to - seconds
-        self._values = {"__range": f"{seconds}s", "gpu": ".*", **variables}
+        self._values = {"__range": f"{seconds}s", **DEFAULTS, **variables}
         self.step_by(next(step for step in _STEPS if seconds / step <= _POINTS))
 
     def step_by(self, seconds):
@@ -45,15 +74,15 @@ class Page:
         self._values["__rate_interval"] = f"{max(seconds + SCRAPE_SECONDS, 4 * SCRAPE_SECONDS)}s"
 
     def options(self, variable):
-        (query,) = [v["query"] for v in self.board["templating"]["list"] if v["name"] == variable]
+        (found,) = [each for each in self.board["templating"]["list"] if each["name"] == variable]
+        query = interpolate(found["query"], self._values)
         series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", query).groups()
-        match = {"match[]": interpolate(series, self._values)}
-        return self._prometheus.api(
-            f"label/{label}/values", start=self._from, end=self._to, **match
-        )
+        span = {"start": self._from, "end": self._to, "match[]": series}
+        values = self._prometheus.api(f"label/{label}/values", **span)
+        return [value for value in values if re.search(found.get("regex", "").strip("/"), value)]
 
     def panel(self, title):
-        (panel,) = [panel for panel in self.board["panels"] if panel["title"] == title]
+        (panel,) = [panel for panel in self.panels if panel["title"] == title]
         return panel
 
     def answers(self, panel):
@@ -72,7 +101,7 @@ class Page:
                 for each in data["result"]
             ]
 
-        return [answer(target) for target in panel["targets"]]
+        return [answer(target) for target in panel.get("targets", ())]
 
     def number(self, title):
         """What a stat panel shows; None for no value."""
@@ -80,9 +109,9 @@ class Page:
         assert len(series) <= 1, series
         return series[0][1][0][1] if series else None
 
-    def numbers(self, title, by):
-        """What a stat panel with several values shows, by a label."""
-        (series,) = self.answers(self.panel(title))
+    def numbers(self, title, by, query=0):
+        """The values of an instant query, by a label."""
+        series = self.answers({"targets": [self.panel(title)["targets"][query]]})[0]
         return {labels[by]: points[0][1] for labels, points in series}
 
     def lines(self, title, query=0, by="run"):
@@ -92,13 +121,20 @@ class Page:
 
     def tables(self):
         """Each table's rows, after Grafana's own transformations, mappings and units."""
-        return json.loads(node("tables.js", input=json.dumps(self.dump(only="table"))))
+        panels = [panel for panel in self.panels if panel["type"] in ("table", "trend")]
+        return json.loads(node("tables.js", input=json.dumps(self.dump(panels))))
 
-    def dump(self, only=None):
+    def dump(self, panels):
         """The input of the scripts in tests/grafana/web."""
-        panels = [panel for panel in self.board["panels"] if only in (None, panel["type"])]
         return {
             "title": self.board["title"],
             "range": [self._from, self._to, self._step],
-            "panels": [{**panel, "answers": self.answers(panel)} for panel in panels],
+            "panels": [
+                {
+                    **panel,
+                    "title": interpolate(panel["title"], self._values),
+                    "answers": self.answers(panel),
+                }
+                for panel in panels
+            ],
         }

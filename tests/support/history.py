@@ -2,10 +2,12 @@
 
 import subprocess
 import time
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
 from tests.support.processes import PERFD
+from tests.support.remote_write import labels_of
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,14 @@ class History:
         """The Unix time of a minute of the script."""
         with self.path.open() as file:
             return int(file.readline().split()[-1]) + round(60 * minute)
+
+    def series(self):
+        """Pairs of labels and {Unix time: value}."""
+        points = defaultdict(dict)
+        for line in self.path.read_text().splitlines()[:-1]:
+            selector, value, at = line.rsplit(" ", 2)
+            points[selector][int(at)] = float(value)
+        return [(labels_of(selector), each) for selector, each in points.items()]
 
     def name(self, job):
         return f"simulated-{job}-{time.strftime('%m%d-%H%M', time.gmtime(self.at(0)))}"

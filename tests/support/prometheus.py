@@ -1,35 +1,29 @@
-"""A real Prometheus on loopback."""
+"""A real Prometheus, VictoriaMetrics or Alertmanager on loopback."""
 
+import http.client
 import json
 import subprocess
 from urllib.parse import urlencode
 
-from tests.support.processes import free_port, request, require, run, wait_for
+import yaml
+
+from tests.support import remote_write
+from tests.support.processes import ROOT, free_port, request, require, run, wait_for
+
+RULES = ROOT / "grafana/rules/perfd.yaml"
+RULE_SECONDS = 30
 
 
-class Prometheus:
-    """Scrapes `targets` every second, and keeps its data in `folder`."""
+class Server:
+    """A program that serves HTTP for the length of a `with` block."""
 
-    def __init__(self, folder, *targets, rules=None, history=None):
-        require("prometheus")
-        data, config = folder / "tsdb", folder / "prometheus.yml"
-        flags = [f"--config.file={config}", f"--storage.tsdb.path={data}", "--log.level=error"]
-        if history is not None:
-            require("promtool")
-            result = run(["promtool", "tsdb", "create-blocks-from", "openmetrics", history, data])
-            assert result.returncode == 0, result.stderr
-            flags.append("--query.lookback-delta=1m")  # a backfill has no staleness markers
-        job = {"job_name": "perfd", "static_configs": [{"targets": targets}]}
-        settings = {
-            "global": {"scrape_interval": "1s"},
-            "rule_files": [str(rules)] if rules else [],
-            "scrape_configs": [job],
-        }
-        config.write_text(json.dumps(settings))
+    ready_path = "/-/ready"
+
+    def __init__(self, program, address_flag, *flags):
+        require(program)
         self.address = f"127.0.0.1:{free_port()}"
-        self.process = subprocess.Popen(
-            ["prometheus", *flags, f"--web.listen-address={self.address}"]
-        )
+        self.url = f"http://{self.address}"
+        self.process = subprocess.Popen([program, *flags, f"{address_flag}={self.address}"])
 
     def __enter__(self):
         try:
@@ -45,17 +39,107 @@ class Prometheus:
 
     def _is_ready(self):
         try:
-            return request(self.address, "/-/ready")[0] == 200
+            return request(self.address, self.ready_path)[0] == 200
         except ConnectionError:
             return False
 
+
+class _Database(Server):
+    def _post(self, path, body, content_type):
+        connection = http.client.HTTPConnection(self.address, timeout=180)
+        try:
+            connection.request("POST", path, body, {"Content-Type": content_type})
+            reply = connection.getresponse()
+            text = reply.read().decode()
+        finally:
+            connection.close()
+        assert reply.status < 300, f"{text}\n{body[:2000]}"
+        return text
+
     def api(self, path, **parameters):
-        status, text, _ = request(
-            self.address, f"/api/v1/{path}?{urlencode(parameters)}", timeout=180
-        )
+        if path.startswith("query"):  # as Grafana does, because a query may be long
+            form = "application/x-www-form-urlencoded"
+            return json.loads(self._post(f"/api/v1/{path}", urlencode(parameters), form))["data"]
+        status, text, _ = request(self.address, f"/api/v1/{path}?{urlencode(parameters)}")
         assert status == 200, f"{text}\n{parameters}"
         return json.loads(text)["data"]
 
     def query(self, expression):
         """The values of an instant query."""
         return [float(each["value"][1]) for each in self.api("query", query=expression)["result"]]
+
+    def write(self, series, step, end):
+        for first in range(0, len(series), 500):
+            body = remote_write.encode(series[first : first + 500], step, end)
+            self._post("/api/v1/write", body, "application/x-protobuf")
+
+    def load(self, series, step, *, is_over=False):
+        """Stores past scrapes, and then what the recording rules make of them, rule by rule.
+
+        With `is_over`, every series then ends. Returns the recorded series.
+        """
+        start, end = (pick(pick(points) for _, points in series) for pick in (min, max))
+        end += 600 * is_over
+        self.write(series, step, end)
+        recorded = []
+        for group in yaml.safe_load(RULES.read_text())["groups"]:
+            for rule in (each for each in group["rules"] if "record" in each):
+                span = {"start": start, "end": end, "step": RULE_SECONDS}
+                results = [
+                    (
+                        {**each["metric"], "__name__": rule["record"]},
+                        {at: float(value) for at, value in each["values"]},
+                    )
+                    for each in self.api("query_range", query=rule["expr"], **span)["result"]
+                ]
+                self.write(results, RULE_SECONDS, end)
+                recorded += results
+        return recorded
+
+
+class Prometheus(_Database):
+    """Scrapes `targets` every second, and keeps its data in `folder`."""
+
+    def __init__(self, folder, *targets, rules=None, history=None, settings=None, flags=()):
+        folder.mkdir(exist_ok=True)
+        data, config = folder / "tsdb", folder / "prometheus.yml"
+        flags = [*flags, f"--config.file={config}", f"--storage.tsdb.path={data}"]
+        # Its head takes samples that are half of this older than the newest one.
+        flags += ["--web.enable-remote-write-receiver", "--storage.tsdb.min-block-duration=1d"]
+        if history is not None:
+            require("promtool")
+            result = run(["promtool", "tsdb", "create-blocks-from", "openmetrics", history, data])
+            assert result.returncode == 0, result.stderr
+            flags.append("--query.lookback-delta=1m")  # a backfill has no staleness markers
+        job = {"job_name": "perfd", "static_configs": [{"targets": targets}]}
+        usual = {
+            "global": {"scrape_interval": "1s"},
+            "rule_files": [str(rules)] if rules else [],
+            "scrape_configs": [job],
+        }
+        config.write_text(json.dumps(usual | (settings or {})))
+        super().__init__("prometheus", "--web.listen-address", "--log.level=error", *flags)
+
+
+class VictoriaMetrics(_Database):
+    ready_path = "/health"
+
+    def __init__(self, folder):
+        flags = [f"-storageDataPath={folder / 'victoria'}", "-loggerLevel=ERROR"]
+        # Otherwise it moves a range to round times, and hides the last 30 s.
+        flags += ["-search.disableCache", "-search.latencyOffset=1s"]
+        super().__init__("victoria-metrics", "-httpListenAddr", *flags)
+
+    def write(self, series, step, end):
+        super().write(series, step, end)
+        if series:
+            request(self.address, "/internal/force_flush")
+
+
+class Alertmanager(Server):
+    def __init__(self, folder, config):
+        path = folder / "alertmanager.yml"
+        path.write_text(json.dumps(config))
+        flags = [f"--config.file={path}", f"--storage.path={folder / 'alertmanager'}"]
+        flags += ["--cluster.listen-address=", "--log.level=error"]  # no gossip port
+        super().__init__("prometheus-alertmanager", "--web.listen-address", *flags)

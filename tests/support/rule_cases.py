@@ -7,10 +7,10 @@ from itertools import repeat
 import yaml
 
 from perfd.devices.readings import NodeStatus
-from tests.support.processes import ROOT, require, run
+from tests.support.processes import require, run
+from tests.support.prometheus import RULES
 from tests.support.simulation import Simulation
 
-RULES = ROOT / "grafana/rules/perfd.yaml"
 ALERTS = {
     rule["alert"]: rule
     for group in yaml.safe_load(RULES.read_text())["groups"]

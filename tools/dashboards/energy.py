@@ -1,7 +1,6 @@
 """The Run dashboard's panels on energy."""
 
 from tools.dashboards.panels import Line, chart, number
-from tools.dashboards.promql import of_one_run as mine
 
 _NEEDS = "It needs the ranks to report to a daemon on their own node."
 
@@ -12,9 +11,9 @@ def of_the_run() -> list[object]:
     per_joule = "last_over_time(perfd_run_tokens_per_joule[$__range])"
     return [
         number(
-            "Energy in range",
+            "Energy in this range",
             f"Its share of its GPUs' energy. {_NEEDS}",
-            mine(f"sum({joules}) / 3600"),
+            f"sum({joules}) / 3600",
             "watth",
             decimals=1,
             width=4,
@@ -23,7 +22,7 @@ def of_the_run() -> list[object]:
         number(
             "Tokens per joule",
             f"Of its GPUs, since its first report. {_NEEDS}",
-            mine(f"sum({per_joule} * {joules}) / (sum({joules} and {per_joule}) > 0)"),
+            f"sum({per_joule} * {joules}) / (sum({joules} and {per_joule}) > 0)",
             "short",
             decimals=1,
             width=5,
@@ -34,7 +33,7 @@ def of_the_run() -> list[object]:
             f"Its share of its GPUs' draw. {_NEEDS}",
             "watt",
             Line(
-                mine("sum(rate(perfd_local_energy_joules_total[$__rate_interval]))"),
+                "sum(rate(perfd_local_energy_joules_total[$__rate_interval]))",
                 "power",
                 "orange",
             ),

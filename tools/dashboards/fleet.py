@@ -1,193 +1,225 @@
-"""Which runs waste the most GPU-hours, which are stalled, and which GPUs are idle or broken?"""
+"""Which runs could save the most GPU-hours, who owns them, and what needs attention now?"""
 
-from grafana_foundation_sdk.builders.dashboard import Dashboard
+from grafana_foundation_sdk.builders import dashboard
+from grafana_foundation_sdk.models.dashboard import VariableOption
 
-from tools.dashboards import panels, promql
+from perfd._labels import FOUND_KEYS
+from tools.dashboards import overlay, panels, promql, words
+from tools.dashboards.owners import LARGEST, OWNERS, owned
 from tools.dashboards.panels import Line, chart, number, timeline
-from tools.dashboards.promql import labelled, rule
+from tools.dashboards.promql import HOURS, total
 from tools.dashboards.tables import Column, table
+from tools.rules.promql import copied, labelled
 
-_CAPACITY = "increase(perfd_local_capacity_flops_total[$__range])"
-_WORK = "increase(perfd_local_model_flops_total[$__range])"
-
-
-def _gpu_hours(flops: str) -> str:
-    """On each daemon, FLOPs over the peak of one of the run's devices there, if that held still."""
-    peak, world = (
-        f"(max_over_time(perfd_run_{name}[$__range]) / min_over_time(perfd_run_{name}[$__range]))"
-        for name in ("peak_flops_per_second", "world_devices")
-    )
-    return f"""(
-        sum by (run) (
-            {flops} * max_over_time(perfd_local_devices[$__range])
-            / max_over_time(perfd_local_peak_flops_per_second[$__range])
-        ) / 3600 unless on (run) {peak} > 1.05 * {world})"""
-
-
-# A run that claims more than its peak has no figure that means anything.
-_WASTED_HOURS = f"({_gpu_hours(f'({_CAPACITY} - {_WORK})')} >= 0)"
-_PLAUSIBLE_MFU = "(perfd_run_mfu_ratio <= 1)"
-_LARGEST = """
-    topk(10, sum by (run) (sum_over_time(perfd_local_devices[$__range] @ end())))"""
-_TRAINING = 'sum(perfd_local_devices * ignoring (state) perfd_run_state{state="running"})'
-
-_ZERO_IF_HEARD = "0 * group(perfd_build_info)"
-_IDLE = """
-    topk by (uuid) (1,
-        max_over_time(perfd_gpu_utilization_ratio[5m]) < 0.05 and perfd_gpu_utilization_ratio)"""
-_STOPPED = f"{promql.state_or_fate('1h')} {promql.STOPPED}"
-_RUN_PROBLEMS = " or ".join(
-    (
-        # count_values turns the code into a label, which _RUN_WORDS spells out.
-        f'count_values by (run) ("problem", {_STOPPED})',
-        labelled("run:perfd_coverage:ratio > 1", "problem", "duplicate_rank"),
-        labelled(
-            """(run:perfd_coverage:ratio > 0 < 1)
-            unless on (run) perfd_local_ended_devices > 0""",
-            "problem",
-            "coverage",
-        ),
-        """group by (run, problem) (label_replace(
-            perfd_run_finding and ignoring (kind, rank) perfd_local_devices > 0,
-            "problem", "$1", "kind", "(.+)"))""",
-    )
+_GPU_HOURS = f"{total('run:perfd_used:devices')} {HOURS}"
+_LOSSES = f"clamp_min({total('run_cause:perfd_recoverable:devices')}, 0)"
+_RECOVERABLE = f"sum by (run) ({_LOSSES}) {HOURS}"
+_PRICED = "* ($price + 0) > 0"  # without a price, there is no cost
+_ABOUT_RECOVERABLE = (
+    "Recoverable is the most that the usual fixes could save. It holds stalls, checkpoints, "
+    "padding, garbage collection, compilation, and waits for data or slower ranks. It also holds "
+    "any other phase that takes 20% of a step, and kernels that reach under 20% of the peak."
 )
-_RUN_WORDS = {
-    **panels.STATES,
-    **panels.FINDINGS,
-    "coverage": ("ranks are missing", "orange"),
-}
-_HARDWARE = {
-    "PerfdDaemonDown": ("daemon is down", "red"),
-    "PerfdNvmlStuck": ("NVML is stuck", "red"),
-    "PerfdGpuLost": ("GPU is lost", "red"),
-    "PerfdGpuThermalThrottling": ("slowed by heat", "orange"),
-    "PerfdGpuXid": ("hardware Xid", "red"),
-    "PerfdGpuEccErrors": ("ECC errors", "red"),
-    "PerfdGpuRemapPending": ("needs a reset", "orange"),
-    "PerfdGpuRemapFailed": ("remap failed", "red"),
-}
-_HARDWARE_PROBLEMS = "group by (instance, gpu, problem) ({})".format(
-    " or ".join(
-        # Several daemons may see one GPU.
-        labelled(f"topk by (gpu, uuid) (1, {rule(a)})" if "Gpu" in a else rule(a), "problem", a)
-        for a in _HARDWARE
-    )
+
+_ZERO_IF_SCRAPED = "0 * group(perfd_build_info)"
+_IDLE = """topk by (uuid) (1,
+    max_over_time(perfd_gpu_utilization_ratio[5m]) < 0.05 and perfd_gpu_utilization_ratio)"""
+_STOPPED = owned(f"{promql.state_or_ending('1h')} {promql.STOPPED}", "1h")
+# Several daemons may see one GPU. If NVML is stuck, perfd sees no GPU either.
+_HARDWARE = """group by (instance, gpu, problem) (
+    topk by (gpu, uuid, problem) (1, instance_gpu_problem:perfd_gpu:info)
+    or instance_problem:perfd_node:info) unless on (instance, problem) {}""".format(
+    labelled("max_over_time(perfd_nvml_up[6h]) == 1", "problem", "PerfdNoGpus")
 )
 
 
-def _or_none(problems: str) -> str:
-    return f"({problems}) or on () {labelled(_ZERO_IF_HEARD, 'problem', 'none')}"
+def _or_none(rows: str, label: str) -> str:
+    return f"({rows}) or on () {labelled(_ZERO_IF_SCRAPED, label, 'none')}"
 
 
 def _headlines() -> list[object]:
+    plausible = "(perfd_run_mfu_ratio <= 1)"
+    peaks = f"({owned('perfd_local_peak_flops_per_second', '5m')})"
+    recoverable = f"sum({owned(_RECOVERABLE)})"
     return [
         number(
-            "Wasted GPU-hours",
-            "In the range: GPU-hours times the share of the peak that did no model FLOPs. Start-up "
-            "is left out, and so are runs without a plausible MFU or whose peak changed.",
-            f"sum({_WASTED_HOURS})",
+            "Runs stopped",
+            "Runs that are stalled now, and runs that failed or lost contact in the last hour.",
+            f"count({_STOPPED}) or {_ZERO_IF_SCRAPED}",
+            colours=panels.RED_IF_ANY,
+        ),
+        number(
+            "Hardware faults",
+            "The rows of the table Hardware that needs attention.",
+            f"count({_HARDWARE}) or {_ZERO_IF_SCRAPED}",
+            colours=panels.RED_IF_ANY,
+        ),
+        number(
+            "Recoverable GPU-h",
+            f"GPU-hours in this time range. {_ABOUT_RECOVERABLE}",
+            recoverable,
+            "short",
+            decimals=1,
+        ),
+        number(
+            "Recoverable cost",
+            "Those hours, times the price at the top of the page.",
+            f"{recoverable} {_PRICED}",
             "short",
             decimals=1,
         ),
         number(
             "MFU now",
-            "Of all runs together, by their peaks. Runs that claim more than 100% are left out.",
-            f"""sum({_PLAUSIBLE_MFU} * perfd_local_peak_flops_per_second)
-            / sum(perfd_local_peak_flops_per_second and {_PLAUSIBLE_MFU})""",
+            "Of all runs together, weighted by their peaks. Runs above 100% are left out.",
+            f"sum({plausible} * {peaks}) / sum({peaks} and {plausible})",
             "percentunit",
             decimals=1,
         ),
         number(
-            "Runs stopped",
-            "Runs that are failed, silent or stalled, or have failed or vanished in the last hour.",
-            f"count({_STOPPED}) or {_ZERO_IF_HEARD}",
-            colours=panels.RED_IF_ANY,
-        ),
-        number(
             "GPUs in runs",
-            "Devices whose ranks are heard now.",
-            f"sum(perfd_local_devices) or {_ZERO_IF_HEARD}",
+            "GPUs whose ranks report to perfd now.",
+            f"sum({owned('run:perfd_live:devices', '5m')}) or {_ZERO_IF_SCRAPED}",
         ),
         number(
             "GPUs idle",
-            "GPUs that have stayed under 5% utilization for five minutes.",
+            "GPUs that have stayed under 5% utilization for five minutes, whoever owns them.",
             f"count({_IDLE}) or 0 * group(perfd_gpu_utilization_ratio)",
-        ),
-        number(
-            "Hardware faults",
-            "The rows of Hardware that needs attention.",
-            f"count({_HARDWARE_PROBLEMS}) or {_ZERO_IF_HEARD}",
-            colours=panels.RED_IF_ANY,
-        ),
-        number(
-            "GPU power",
-            "The draw of every GPU that reports one.",
-            "sum(max by (uuid) (perfd_gpu_power_watts))",
-            "watt",
-            decimals=1,
         ),
         panels.source(promql.ANY_SIMULATED),
     ]
 
 
-def _tables() -> list[object]:
+def _hours(title: str, query: str, *, is_bar: bool = False) -> Column:
+    colours = ((None, "orange"),) if is_bar else None
+    width = 190 if is_bar else None
+    return Column(
+        title, query=query, unit="short", decimals=1, colours=colours, is_bar=is_bar, width=width
+    )
+
+
+def _runs() -> object:
+    causes = f"topk by (run) (1, {_LOSSES} {HOURS} > on (run) group_left () 0.02 * {_GPU_HOURS})"
+    size = "max by (run) (max_over_time(perfd_run_world_devices[$__range]))"
+    return table(
+        "Runs, by recoverable GPU-hours",
+        f"Every run in this time range. {_ABOUT_RECOVERABLE} The main cause is the largest of "
+        f"these, if it takes 2% of the time. GPU-hours and the cost include start-up. {words.ABOUT_ENDS}",
+        Column("Run", label="run", opens="run", width=270),
+        Column(
+            "State", query=owned(promql.state_or_ending("$__range")), words=words.STATES, width=110
+        ),
+        _hours("Recoverable GPU-hours", owned(f"{_RECOVERABLE} or 0 * {_GPU_HOURS}"), is_bar=True),
+        Column("Main cause", label="cause", words=words.CAUSES, width=190),
+        Column("Team", label="label_team", width=170),
+        Column("User", label="label_user", width=190),
+        _hours("GPU-hours", owned(_GPU_HOURS)),
+        _hours("Cost", owned(f"{_GPU_HOURS} {_PRICED}")),
+        Column(
+            "MFU",
+            query=owned(promql.mfu()),
+            unit="percentunit",
+            decimals=1,
+            colours=panels.MFU_COLOURS,
+        ),
+        Column("GPUs", query=owned(size), width=70),
+        rows=[f"group by (run, label_team, label_user) ({OWNERS})", owned(causes)],
+        key="run",
+        sort_by=("-Recoverable GPU-hours",),
+        height=9,
+    )
+
+
+def _attention() -> list[object]:
+    # count_values turns a state's code into a label, which the words then spell out.
+    problems = f"""group by (run, kind) (
+        count_values by (run) ("kind", {_STOPPED}) or {owned("run_kind:perfd_problem:info", "5m")})"""
     return [
         table(
-            "Runs, by wasted GPU-hours",
-            "Every run in the range. GPU-hours count from the end of warm-up, with hangs, and need "
-            f"an MFU. Waste is measured from an MFU of 100%, which no run reaches. {panels.GONE}",
-            Column("Run", label="run", opens="run", width=300),
-            Column("State", query=promql.state_or_fate("$__range"), words=panels.STATES, width=100),
-            Column(
-                "Wasted GPU-hours",
-                query=_WASTED_HOURS,
-                unit="short",
-                decimals=1,
-                colours=((None, "orange"),),
-                is_bar=True,
-                width=260,
-            ),
-            Column("GPU-hours", query=_gpu_hours(_CAPACITY), unit="short", decimals=1),
-            *(
-                Column(t, query=q, unit="percentunit", decimals=1, colours=panels.MFU_COLOURS)
-                for t, q in (
-                    ("MFU in range", promql.counter_mfu("$__range")),
-                    ("MFU now", "run:perfd_mfu:ratio"),
-                )
-            ),
-            Column("Tokens/s", query="run:perfd_tokens:per_second", unit="sishort", decimals=1),
-            Column("GPUs", query="max by (run) (max_over_time(perfd_run_world_devices[$__range]))"),
-            sort_by="Wasted GPU-hours",
-            descending=True,
-            height=8,
-        ),
-        table(
             "Runs that need attention",
-            "Runs that have stopped, are only partly heard, or whose numbers are in doubt. One "
-            "that has failed or vanished stays for an hour.",
-            Column("Problem", label="problem", words=_RUN_WORDS, width=190),
+            "Runs that have stopped, are slow, or whose numbers are in doubt. A run that has failed "
+            "or lost contact stays for an hour. Open a run to see who is at fault.",
+            Column("Problem", label="kind", words=words.PROBLEMS, width=210),
             Column("Run", label="run", opens="run"),
-            rows=_or_none(_RUN_PROBLEMS),
-            sort_by="Problem",
-            width=9,
-            height=6,
+            rows=[_or_none(problems, "kind")],
+            sort_by=("Problem", "Run"),
+            width=12,
+            height=7,
         ),
         table(
             "Hardware that needs attention",
-            "What the daemon, NVML and GPU alerts look for, without their delays.",
-            Column("Problem", label="problem", words={**_HARDWARE, "none": ("none", "green")}),
+            "What the alerts about nodes and GPUs look for, without their delays.",
+            Column("Problem", label="problem", words=words.HARDWARE, width=210),
             Column("Node", label="instance", opens="node"),
             Column("GPU", label="gpu", width=70),
-            rows=_or_none(_HARDWARE_PROBLEMS),
-            sort_by="Node",
-            width=9,
-            height=6,
+            rows=[_or_none(_HARDWARE, "problem")],
+            sort_by=("Node",),
+            width=12,
+            height=7,
         ),
+    ]
+
+
+def _usage(title: str, column: str, label: str) -> object:
+    owners = copied(labelled(f"{OWNERS} ^ 0", "owner", "none"), "owner", label)
+
+    def summed(query: str) -> str:
+        return f"sum by (owner) ({query} * on (run) group_left (owner) {owners})"
+
+    return table(
+        title,
+        "The runs of this time range, added up. Set a run's labels with PERFD_LABELS.",
+        Column(column, label="owner", words={"none": ("(no label)", "text")}, width=200),
+        Column("Runs", query=f"count by (owner) ({owners})", width=70),
+        _hours("GPU-hours", summed(_GPU_HOURS)),
+        _hours("Cost", f"{summed(_GPU_HOURS)} {_PRICED}"),
+        _hours("Recoverable GPU-hours", summed(_RECOVERABLE), is_bar=True),
+        key="owner",
+        sort_by=("-GPU-hours",),
+        width=12,
+        height=7,
+    )
+
+
+def _history() -> list[object]:
+    to_run = panels.link("run", "__field.labels.run")
+    return [
+        chart(
+            "MFU over time",
+            f"{overlay.WHICH} A hang reads 0. Values above 100% are left out.",
+            "percentunit",
+            Line(f"{promql.MFU_OVER_TIME} <= 1 and {LARGEST}", "{{run}}"),
+            height=9,
+        ).data_links([to_run]),
+        timeline(
+            "State over time",
+            f"{overlay.WHICH} Brief trouble is drawn one step of the time axis wide.",
+            Line(f"{promql.STATE_OVER_TIME} and {LARGEST}", "{{run}}"),
+            words.STATES,
+            width=12,
+            height=9,
+        ).data_links([to_run]),
+    ]
+
+
+def _gpus() -> list[object]:
+    training = "sum(run:perfd_training:devices)"
+    return [
+        chart(
+            "What the GPUs are doing",
+            "All GPUs, whoever owns them. The gap up to the dashed line is GPUs without a run that "
+            "reports to perfd.",
+            "none",
+            Line(training, "training", "green"),
+            Line(
+                f"sum(run:perfd_live:devices) - {training}", "stalled, paused or starting", "orange"
+            ),
+            Line("cluster:perfd_gpus_up:count", "GPUs that answer", "text", is_limit=True),
+            stacked=True,
+        ).max_data_points(panels.FEW_POINTS),
         table(
             "Idle GPUs",
-            "GPUs that have stayed under 5% utilization for five minutes, by node. Held ones have "
-            "had memory in use all the while.",
+            "GPUs that have stayed under 5% utilization for five minutes. If one has memory in use, "
+            "a process holds it and does nothing.",
             Column("Node", label="instance", opens="node"),
             Column(
                 "Idle",
@@ -196,53 +228,52 @@ def _tables() -> list[object]:
                 width=70,
             ),
             Column(
-                "Held",
-                query="""count by (instance) (
-                    topk by (uuid) (1, perfd_gpu_held_idle_seconds >= 300))
+                "Idle with memory in use",
+                query="""count by (instance) (topk by (uuid) (1, perfd_gpu_held_idle_seconds >= 300))
                 or 0 * group by (instance) (perfd_gpu_held_idle_seconds)""",
-                width=70,
+                width=190,
             ),
-            sort_by="Idle",
-            descending=True,
-            width=6,
-            height=6,
+            key="instance",
+            sort_by=("-Idle", "Node"),
+            width=9,
+            height=8,
+        ),
+        number(
+            "GPU power",
+            "The draw of every GPU that reports one.",
+            "sum(max by (uuid) (perfd_gpu_power_watts))",
+            "watt",
+            decimals=1,
+            height=8,
         ),
     ]
 
 
-def _history() -> list[object]:
-    to_run = panels.link("run", "__field.labels.run")
+def _variables() -> list[object]:
+    def values(name: str, title: str, label: str) -> object:
+        return panels.choices(name, title, f"label_values(perfd_run_labels, {label})")
+
+    keys = ("project", *FOUND_KEYS[1:])
+    label = dashboard.CustomVariable("label").label("Other label").values(",".join(keys))
+    price = dashboard.TextBoxVariable("price").label("Price per GPU-hour").default_value("0")
     return [
-        chart(
-            "MFU of the ten largest runs",
-            "Largest by GPU time in the range. A hang reads 0. Values above 100% are left out.",
-            "percentunit",
-            Line(f"{promql.MFU_OVER_TIME} <= 1 and {_LARGEST}", "{{run}}"),
-            height=9,
-        ).data_links([to_run]),
-        chart(
-            "What the GPUs are doing",
-            "The gap up to the dashed line is GPUs in no run that perfd hears.",
-            "none",
-            Line(_TRAINING, "training", "green"),
-            Line(
-                f"sum(perfd_local_devices) - {_TRAINING}",
-                "stalled, paused or starting",
-                "orange",
-            ),
-            Line("sum(max by (uuid) (perfd_gpu_up))", "GPUs that answer", "text", True),
-            stacked=True,
-            height=9,
-        ).max_data_points(panels.FEW_POINTS),
-        timeline(
-            "State of the ten largest runs",
-            "Brief trouble is drawn one step of the time axis wide, so that a wide range shows it.",
-            Line(f"{promql.STATE_OVER_TIME} and {_LARGEST}", "{{run}}"),
-            panels.STATES,
-            height=9,
-        ).data_links([to_run]),
+        values("team", "Team", "label_team"),
+        values("user", "User", "label_user"),
+        label.current(VariableOption(text=keys[0], value=keys[0])),
+        values("value", "Its value", "label_$label"),
+        price.current(VariableOption(text="0", value="0")),
+        panels.choices("runs", "Runs to compare", "label_values(perfd_local_devices, run)"),
     ]
 
 
-def build() -> Dashboard:
-    return panels.page("fleet", "Fleet", __doc__, [], [*_headlines(), *_tables(), *_history()])
+def build() -> dashboard.Dashboard:
+    rows = {
+        "Usage by owner": [
+            _usage("Usage by team", "Team", "label_team"),
+            _usage("Usage by $label", "Value", "label_$label"),
+        ],
+        "Compare runs": [*_history(), *overlay.by_step()],
+        "Idle GPUs and power": _gpus(),
+    }
+    first_screen = [*_headlines(), _runs(), *_attention()]
+    return panels.page("fleet", "Fleet", __doc__, _variables(), first_screen, rows)

@@ -2,9 +2,10 @@
 
 from grafana_foundation_sdk.builders.dashboard import Dashboard
 
-from tools.dashboards import panels, promql
+from tools.dashboards import panels
 from tools.dashboards.panels import Line, chart, number, timeline
 from tools.dashboards.tables import Column, table
+from tools.rules.promql import labelled
 
 _NODE = 'instance="$instance"'
 _GPUS = f'{_NODE}, gpu=~"$gpu"'
@@ -35,7 +36,7 @@ def _condition(window: str = "") -> str:
     """A key of _CONDITIONS for each GPU: now, or the worst in a window."""
 
     def series(function: str, selector: str) -> str:
-        return f"({function}({selector}[{window}]) or {selector})" if window else selector
+        return f"{function}({selector}[{window}])" if window else selector
 
     up = series("min_over_time", f"perfd_gpu_up{{{_GPUS}}}")
     throttled = (
@@ -52,7 +53,7 @@ def _headlines() -> list[object]:
             "Daemon",
             "Whether Prometheus's latest scrape of this daemon worked.",
             f"min(up{{{_NODE}}} and on (job) {seen}) or 2 * group({seen})",
-            words={0: ("down", "red"), 1: ("up", "green"), 2: ("gone", "text")},
+            words={0: ("down", "red"), 1: ("up", "green"), 2: ("not scraped", "text")},
         ),
         number(
             "NVML",
@@ -88,7 +89,7 @@ def _gpu_table() -> object:
     return table(
         "GPUs",
         "Each GPU now, with a row for each rank on it. Work that does not report to perfd shows in "
-        "the readings alone. Held idle is how long it has had memory in use and done nothing.",
+        "the readings alone. The last column is how long it has had memory in use and done nothing.",
         Column("GPU", label="gpu", unit="none", width=60),
         Column("Model", label="name", width=290),
         Column("Run", label="run", opens="run", width=250),
@@ -99,10 +100,14 @@ def _gpu_table() -> object:
         Column("Power", query=_each("power_watts"), unit="watt", decimals=0),
         Column("Temperature", query=_each("temperature_celsius"), unit="celsius"),
         Column("SM clock", query=_each("sm_clock_hertz"), unit="hertz", decimals=2),
-        Column("Held idle", query=_each("held_idle_seconds"), unit="s", decimals=0),
-        rows=f"""group by (gpu, name, run, rank) ({_USERS})
-        or on (gpu) group by (gpu, name) (perfd_gpu_info{{{_GPUS}}})""",
-        sort_by="GPU",
+        Column(
+            "Idle with memory", query=_each("held_idle_seconds"), unit="s", decimals=0, width=140
+        ),
+        rows=[
+            f"""group by (gpu, name, run, rank) ({_USERS})
+        or on (gpu) group by (gpu, name) (perfd_gpu_info{{{_GPUS}}})"""
+        ],
+        sort_by=("GPU",),
         height=10,
     )
 
@@ -127,7 +132,7 @@ def _history() -> list[object]:
         timeline(
             "Condition",
             "The worst in each step of the time axis. A gap is a time without readings.",
-            Line(_condition("$__interval"), "GPU {{gpu}}"),
+            Line(_condition("$__rate_interval"), "GPU {{gpu}}"),
             _CONDITIONS,
             width=12,
             height=8,
@@ -209,7 +214,7 @@ def _errors() -> list[object]:
 
     no_or_yes = {0: ("no", "text"), 1: ("yes", "red")}
     seen = f"max_over_time(perfd_gpu_xid_last_seen_timestamp_seconds{{{_GPUS}}}[$__range])"
-    none = promql.labelled(f"group(perfd_gpu_up{{{_GPUS}}})", "xid", "none")
+    none = labelled(f"group(perfd_gpu_up{{{_GPUS}}})", "xid", "none")
     return [
         table(
             "Memory errors",
@@ -220,8 +225,8 @@ def _errors() -> list[object]:
             Column("Rows remapped", query=f"sum by (gpu) (perfd_gpu_remapped_rows{{{_GPUS}}})"),
             Column("Remap pending", query=_each("remap_pending"), words=no_or_yes),
             Column("Remap failed", query=_each("remap_failed"), words=no_or_yes),
-            rows=f"group by (gpu) (perfd_gpu_up{{{_GPUS}}})",
-            sort_by="GPU",
+            rows=[f"group by (gpu) (perfd_gpu_up{{{_GPUS}}})"],
+            sort_by=("GPU",),
             width=14,
             height=10,
         ),
@@ -234,9 +239,8 @@ def _errors() -> list[object]:
             Column(
                 "Last seen", query=f"1000 * max by (gpu, xid, kind) ({seen})", unit="dateTimeAsIso"
             ),
-            rows=f"group by (gpu, xid, kind) ({seen}) or on () {none}",
-            sort_by="Last seen",
-            descending=True,
+            rows=[f"group by (gpu, xid, kind) ({seen}) or on () {none}"],
+            sort_by=("-Last seen",),
             width=10,
             height=10,
         ),

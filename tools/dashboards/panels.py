@@ -1,5 +1,6 @@
 """The few kinds of panel that the dashboards are made of, so that they look alike."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from string import ascii_uppercase
@@ -11,45 +12,20 @@ from grafana_foundation_sdk.models import common as c
 from grafana_foundation_sdk.models import dashboard as d
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
-from perfd.accounting._kinds import KINDS
-from tools.dashboards.promql import GONE_CODE, VANISHED_CODE, inline
-from tools.rules import STATE_CODES
+from tools.dashboards.words import ANY_OTHER, Words
 
 DATASOURCE = c.DataSourceRef(type_val="prometheus", uid="${datasource}")
 UNKNOWN = "\N{EN DASH}"
 ALL = d.VariableOption(selected=True, text=["All"], value=["$__all"])
 
-Words = Mapping[Any, tuple[str, str]]  # a value's text and colour
 Colours = Sequence[tuple[float | None, str]]  # from each threshold upwards
 
 PLAIN: Colours = ((None, "text"),)
 RED_IF_ANY: Colours = ((None, "green"), (1, "red"))
 MFU_COLOURS: Colours = ((None, "text"), (1.000001, "red"))
-_STATE_COLOURS = {
-    "failed": "red",
-    "silent": "purple",
-    "paused": "blue",
-    "stalled": "orange",
-    "starting": "super-light-blue",
-    "running": "green",
-}
-_GREY = "#8e8e9a"
-STATES: Words = {
-    **{code: (state, _STATE_COLOURS.get(state, _GREY)) for state, code in STATE_CODES.items()},
-    GONE_CODE: ("gone", _GREY),
-    VANISHED_CODE: ("vanished", "purple"),
-}
-GONE = (
-    "After its daemons have removed a run, it is shown as gone if it ended well or was cancelled. "
-    "Otherwise it is shown as failed or vanished."
-)
 # On a time axis: a query's cost is their number times that of its series. Over three hours these
 # give a step of one minute, and of two for a panel that reads every GPU or many series of a node.
 _POINTS, FEW_POINTS = 200, 100
-FINDINGS: Words = {
-    "none": ("none", "green"),
-    **{kind.name: (kind.title, "red" if kind.is_severe else "orange") for kind in KINDS.values()},
-}
 
 _Builder = TypeVar("_Builder", bound=Any)
 
@@ -67,7 +43,7 @@ def target(query: str, number: int = 0, legend: str = "") -> prometheus.Dataquer
         prometheus.Dataquery()
         .datasource(DATASOURCE)
         .ref_id(ascii_uppercase[number])
-        .expr(inline(query))
+        .expr(query)
         .legend_format(legend)
         .format(PromQueryFormat.TIME_SERIES)
     )
@@ -78,7 +54,9 @@ def mappings(words: Words) -> list[d.ValueMapping]:
         str(value): d.ValueMappingResult(text=text, color=colour, index=index)
         for index, (value, (text, colour)) in enumerate(words.items())
     }
-    return [d.ValueMap(results)] if results else []
+    other = results.pop(ANY_OTHER, None)
+    others = [d.RegexMap(d.DashboardRegexMapOptions("/.+/", other))] if other else []
+    return [d.ValueMap(results), *others] if results else []
 
 
 def thresholds(colours: Colours) -> dashboard.ThresholdsConfig:
@@ -100,7 +78,7 @@ def described(panel: _Builder, title: str, description: str, width: int, height:
     return panel
 
 
-def _colour(mode: d.FieldColorModeId) -> dashboard.FieldColor:
+def colour_scheme(mode: d.FieldColorModeId) -> dashboard.FieldColor:
     return dashboard.FieldColor().mode(mode)
 
 
@@ -125,13 +103,20 @@ def number(
         .no_value(UNKNOWN)
         .mappings(mappings(words or {}))
         .thresholds(thresholds(colours))
-        .color_scheme(_colour(d.FieldColorModeId.THRESHOLDS))
+        .color_scheme(colour_scheme(d.FieldColorModeId.THRESHOLDS))
         .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]).values(False))
         .graph_mode(c.BigValueGraphMode.NONE)
         .text_mode(c.BigValueTextMode.VALUE_AND_NAME if legend else c.BigValueTextMode.VALUE)
-        .text(common.VizTextDisplayOptions().value_size(28).title_size(14))
+        .text(common.VizTextDisplayOptions().value_size(26).title_size(14))
     )
     return panel if decimals is None else panel.decimals(decimals)
+
+
+def name_only(panel: stat.Panel) -> stat.Panel:
+    """Show the legend of a number, in place of its value."""
+    return panel.text_mode(c.BigValueTextMode.NAME).text(
+        common.VizTextDisplayOptions().value_size(18)
+    )
 
 
 def numbers(
@@ -153,10 +138,10 @@ def coloured(panel: _Builder, colours: Mapping[str, str]) -> _Builder:
 
 def source(query: str) -> stat.Panel:
     return number(
-        "Data",
+        "Real or simulated",
         "Whether anything here was invented by `perfd simulate`.",
         query,
-        words={0: ("measured", "text"), 1: ("simulated", "purple")},
+        words={0: ("real", "text"), 1: ("simulated", "purple")},
     )
 
 
@@ -179,7 +164,7 @@ def chart(
     panel = (
         described(chart_builder.Panel(), title, description, width, height)
         .unit(unit)
-        .color_scheme(_colour(d.FieldColorModeId.PALETTE_CLASSIC))
+        .color_scheme(colour_scheme(d.FieldColorModeId.PALETTE_CLASSIC))
         .legend(_legend(shown=len(lines) > 1 or "{{" in lines[0].legend))
         .tooltip(tooltip.sort(c.SortOrder.DESCENDING))
         .draw_style(c.GraphDrawStyle.LINE)
@@ -217,7 +202,7 @@ def timeline(
         .unit("none")
         .mappings(mappings(words))
         # Under the thresholds scheme, this panel would show thresholds in place of the words.
-        .color_scheme(_colour(d.FieldColorModeId.FIXED).fixed_color("text"))
+        .color_scheme(colour_scheme(d.FieldColorModeId.FIXED).fixed_color("text"))
         .legend(_legend(shown=True))
         .tooltip(common.VizTooltipOptions().mode(c.TooltipDisplayMode.SINGLE))
         .merge_values(True)
@@ -239,15 +224,25 @@ def variable(name: str, label: str, query: str) -> dashboard.QueryVariable:
     )
 
 
+def choices(name: str, label: str, query: str) -> dashboard.QueryVariable:
+    """Return a variable with several values, for `=~"$name"`. Grafana does not escape a quote."""
+    picker = variable(name, label, query).regex('/^[^"]*$/').multi(True)
+    return picker.include_all(True).all_value(".*").current(ALL)
+
+
 def page(
     name: str,
     title: str,
     description: str,
-    variables: Sequence[dashboard.QueryVariable],
+    variables: Sequence[Any],
     panels: Sequence[Any],
+    rows: Mapping[str, Sequence[Any]] | None = None,
 ) -> dashboard.Dashboard:
-    """`panels` fill the grid from left to right."""
+    """`panels` fill the grid from left to right. Below them come `rows`, which are collapsed."""
     others = dashboard.DashboardLink("perfd").type(d.DashboardLinkType.DASHBOARDS).tags(["perfd"])
+    # Without a current value, Grafana would take the first data source and not the default one.
+    default = d.VariableOption(text="default", value="default")
+    source = dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus")
     board = (
         dashboard.Dashboard(f"perfd: {title}")
         .uid(f"perfd-{name}")
@@ -257,12 +252,16 @@ def page(
         .refresh("1m")
         .tooltip(d.DashboardCursorSync.CROSSHAIR)
         .link(others.include_vars(True).keep_time(True))
-        .with_variable(
-            dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus")
-        )
+        .with_variable(source.current(default))
     )
     for each in variables:
         board.with_variable(each)
-    for panel_id, panel in enumerate(panels, 1):
-        board.with_panel(panel.id(panel_id))
+    ids = itertools.count(1)
+    for panel in panels:
+        board.with_panel(panel if panel.build().id_val else panel.id(next(ids)))
+    for row_title, inside in (rows or {}).items():
+        row = dashboard.Row(row_title).id(next(ids)).collapsed(True)
+        for panel in inside:
+            row.with_panel(panel.id(next(ids)))
+        board.with_row(row)
     return board

@@ -1,112 +1,106 @@
-"""The rules' expressions written out in full, so that the dashboards work without the rules."""
+"""Writes a panel's query for one run, or for a Prometheus that has no rules.
+
+Panels are written against the rules. For the other set of dashboards, each recorded series is
+replaced by the expression behind it.
+"""
 
 import re
 
 import yaml
 
-from tools.rules import STATE_CODES, render
-
-# For a run that its daemons have removed: one that ended well, and one that did not say.
-GONE_CODE, VANISHED_CODE = len(STATE_CODES) + 1, 0
+from tools.rules import render
+from tools.rules.for_dashboards import RECORDS, on_one_line
+from tools.rules.promql import INTERVAL_SECONDS, STATE_CODES, OverSpan
 
 _RULES: dict[str, str] = {
-    rule.get("record") or rule["alert"]: rule["expr"]
+    rule["record"]: rule["expr"]
     for group in yaml.safe_load(render())["groups"]
     for rule in group["rules"]
+    if "record" in rule
 }
-_RECORDED = re.compile(r"\b\w+:perfd_\w+:\w+")
-_RUN_SERIES = re.compile(r"\b(perfd_(?:run|local|rank|stage)_\w+)(?:\{([^}]*)\})?")
-# By default Grafana does not escape the quotes that a run's name may hold. A raw string needs none.
-_THE_RUN = "run=`${run:raw}`"
+_MATCHERS = r"(?:\{(?P<matchers>(?:\$\{[^}]*\}|[^}])*)\})?"  # they may hold Grafana's ${name}
+_RECORDED = re.compile(
+    rf"(?:(?P<function>\w+_over_time)\()?(?P<name>\b\w+:perfd_\w+:\w+){_MATCHERS}"
+    r"(?(function)(?P<span>\[[^]]*\](?: @ end\(\))?)\))"
+)
+_RUN_SERIES = re.compile(
+    rf"(?P<name>\b\w*run\w*:perfd_\w+:\w+|(?<!:)\bperfd_(?:run|local|rank|stage)_\w+){_MATCHERS}"
+)
+LABELS = "run:perfd_labels:timestamp_seconds"
 
-
-def inline(expression: str) -> str:
-    """Replace each recorded series by its rule, on one line."""
-    expression = _RECORDED.sub(lambda name: f"({inline(_RULES[name[0]])})", expression)
-    return " ".join(expression.split()).replace("( ", "(").replace(" )", ")")
-
-
-def rule(name: str) -> str:
-    return f"({inline(_RULES[name])})"
-
-
-def over_time(expression: str, function: str, window: str) -> str:
-    """Take each of a run's series over a window, so that a wide range skips nothing."""
-    return _RUN_SERIES.sub(lambda series: f"{function}({series[0]}[{window}])", inline(expression))
-
-
-def of_one_run(expression: str) -> str:
-    def narrow(series: re.Match[str]) -> str:
-        return f"{series[1]}{{{', '.join(filter(None, (_THE_RUN, series[2])))}}}"
-
-    return _RUN_SERIES.sub(narrow, inline(expression))
-
-
-def labelled(expression: str, label: str, value: str) -> str:
-    return f'label_replace({expression}, "{label}", "{value}", "", "")'
-
-
-def counter_mfu(window: str) -> str:
-    return f"""
-        sum by (run) (increase(perfd_local_model_flops_total[{window}]))
-        / (sum by (run) (increase(perfd_local_capacity_flops_total[{window}])) > 0)"""
-
-
-# The counters are right at any zoom. The gauge fills a window that holds no step.
-MFU_OVER_TIME = f"({counter_mfu('$__rate_interval')} or run:perfd_mfu:ratio)"
-
-ANY_SIMULATED = "max(max_over_time(perfd_run_simulated[$__range]))"
-# Of a state's code: vanished, failed, silent or stalled.
+# By default, Grafana does not escape the quotes that a run's name may hold. This format does.
+THE_RUN = "run=${run:doublequote}"
+HOURS = f"/ {3600 // INTERVAL_SECONDS}"  # turns a sum_over_time of devices into device-hours
+# Of a state's code: no end, failed, silent or stalled.
 STOPPED = f"<= {STATE_CODES['stalled']} != {STATE_CODES['paused']}"
+ANY_SIMULATED = "max(max_over_time(perfd_run_simulated[$__range]))"
+# Trouble fills the whole step of the time axis that it fell in. A save or a start does not.
+STATE_OVER_TIME = """min by (run) (
+    min_over_time(run:perfd_trouble:code[$__interval]) or run:perfd_state:code)"""
+_MFU = "run:perfd_mfu:ratio"
+MFU_OVER_TIME = f"avg_over_time({_MFU}[$__rate_interval])"
 
-_START = "last_over_time(perfd_run_start_time_seconds[$__range])"
-# Daemons, among those in the range.
-OF_THE_LAST_ATTEMPT = f"({_START} >= on (run) group_left () max by (run) ({_START}) - 60)"
-KNOWS_THE_LIFETIME = (
-    f"(last_over_time(perfd_run_goodput_known[$__range]) == 1 and {OF_THE_LAST_ATTEMPT})"
-)
+
+def total(record: str, window: str = "$__range") -> str:
+    return f"sum_over_time({record}[{window}])"
 
 
-def state_or_fate(window: str) -> str:
-    """The state's code, or else how a run that was seen in the window ended."""
+def mfu(window: str = "$__range", flops: str = "run:perfd_model:flops") -> str:
+    return f"{total(flops, window)} / ({total('run:perfd_capacity:flops', window)} > 0)"
 
-    def last(series: str) -> str:
-        return f"last_over_time(perfd_run_{series}[{window}])"
 
-    failed, ended_well = (
-        last(f'state{{state=~"{s}"}}') for s in ("failed", "exited|finished|cancelled")
+def state_or_ending(window: str) -> str:
+    """Return the state's code, or else how a run that was seen in the window has ended."""
+    return f"min by (run) (run:perfd_state:code or last_over_time(run:perfd_ending:code[{window}]))"
+
+
+def labels(matchers: str = "", window: str = "$__range") -> str:
+    """Return the latest labels of each run in the window."""
+    return f"topk by (run) (1, last_over_time({LABELS}{matchers and f'{{{matchers}}}'}[{window}]))"
+
+
+def narrowed(expression: str, matchers: str) -> str:
+    """Add these matchers to each series that belongs to a run."""
+
+    def narrow(series: re.Match[str]) -> str:
+        return f"{series['name']}{{{', '.join(filter(None, (matchers, series['matchers'])))}}}"
+
+    return _RUN_SERIES.sub(narrow, expression) if matchers else expression
+
+
+def _labels_without_rules(matchers: str, span: str) -> str:
+    """An old daemon has no labels. Its runs match a filter only if that allows any value."""
+    labelled, unlabelled = (
+        f"last_over_time({name}{{{matchers}}}{span})".replace("{}", "")
+        for name in ("perfd_run_labels", "perfd_local_devices")
     )
-    start = last("start_time_seconds")
-    of_the_last_attempt = f"({start} >= on (run) group_left () max by (run) ({start}) - 60)"
-    return f"""(
-        run:perfd_state:code
-        or group by (run) ({failed} == 1 and ignoring (state) {of_the_last_attempt})
-        or {GONE_CODE} * group by (run) (
-            {ended_well} == 1 and ignoring (state) {of_the_last_attempt})
-        or {VANISHED_CODE} * group by (run) ({start}))"""
+    start = f"max by (run, instance) (last_over_time(perfd_run_start_time_seconds{span}))"
+    # Of the labels that one daemon has had for the run, the present ones come first.
+    is_present = f"perfd_run_labels{{{matchers}}}".replace("{}", "")
+    newest = f"(2 * {is_present} or {labelled}) * on (run, instance) group_left () {start}"
+    return f"{newest} or on (run) group by (run) ({unlabelled})"
 
 
-def _in_this_step(state: str) -> str:
-    return f'max_over_time(perfd_run_state{{state="{state}"}}[$__interval])'
+def _pushed_down(name: str, function: str) -> OverSpan:
+    """Apply a range function to the series behind a rule, in place of its result."""
+    return lambda span: _RUN_SERIES.sub(
+        lambda series: f"{function}({series[0]}{span})", without_rules(_RULES[name])
+    )
 
 
-# Raised by 10, the state of the moment is the least only where there was no trouble. The codes
-# are those of instance_run:perfd_state:code, less the two that the step has shown already.
-_STATE_NOW = " or ".join(
-    f'{10 + code} * (perfd_run_state{{state="{state}"}} == 1)'
-    for state, code in STATE_CODES.items()
-    if state not in ("failed", "silent")
-)
+def _stand_in(use: re.Match[str]) -> str:
+    name, matchers, span = use["name"], use["matchers"] or "", use["span"]
+    if name == LABELS:
+        return f"({_labels_without_rules(matchers, span)})"
+    if name == _MFU and span:  # the counters are cheaper. The gauge fills a window without a step
+        return f"({without_rules(f'{mfu(span[1:-1])} or {_MFU}')})"
+    record = RECORDS.get(name)
+    if span:
+        expression = ((record and record.in_range) or _pushed_down(name, use["function"]))(span)
+    else:
+        expression = (record and record.now) or _RULES[name]
+    return f"({narrowed(without_rules(expression), matchers)})"
 
-# Trouble fills the whole step of the time axis that it fell in. A save or a start does not. While
-# one node saves the others read stalled, so beside a pause a stall counts only if all nodes saw it.
-STATE_OVER_TIME = f"""(
-    min by (run) (
-        (
-            ({_in_this_step("failed")} == 1)
-            or {STATE_CODES["silent"]} * ({_in_this_step("silent")} == 1)
-            or {STATE_CODES["stalled"]} * ({_in_this_step("stalled")} == 1) unless on (run) (
-                max by (run) ({_in_this_step("paused")}) == 1
-                and min by (run) ({_in_this_step("stalled")}) == 0)
-            or min without (state) ({_STATE_NOW})
-        ) unless ignoring (state) instance_run:perfd_abandoned:info) % 10)"""
+
+def without_rules(expression: str) -> str:
+    return on_one_line(_RECORDED.sub(_stand_in, on_one_line(expression)))

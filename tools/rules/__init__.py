@@ -1,43 +1,100 @@
-"""Generates the Prometheus rules from template.yaml, with the daemon's states and thresholds."""
+"""Generates the Prometheus rules, with the daemon's states and thresholds.
 
-import string
+The YAML files here are Jinja templates. Their values are written as `@{code.stalled}` and their
+blocks as `<% ... %>`, because Prometheus's own templates use double braces.
+"""
+
+import re
+import textwrap
+import zlib
 from pathlib import Path
 
+import jinja2
+
+from perfd._labels import FOUND_KEYS, prometheus_name
 from perfd.accounting._kinds import KINDS
-from perfd.accounting.views import STATES
+from perfd.accounting.findings._slow_host import LEAST_FACTOR
+from perfd.cli.dashboards import GRAFANA_URL
+from tools.rules import for_dashboards
+from tools.rules.promql import INTERVAL_SECONDS, STATE_CODES, labelled
 
-STATE_CODES: dict[str, int] = {state: code for code, state in enumerate(STATES, 1)}
-
-_HEADER = "# Generated from tools/rules/template.yaml by `make dashboards`.\n"
+# In the order of their evaluation. A rule sees the fresh results of those before it.
+_TEMPLATES = ("runs", "ranks", "places", "nodes", "node_alerts", "run_alerts")
+_HEADER = """\
+# Prometheus rules for perfd. docs/alerts.md explains them.
+# Generated from tools/rules/ by `make dashboards`.
+groups:
+"""
 _FRACTIONS = {0.1: "a tenth", 0.5: "half"}
+_OWNER_LABELS = [prometheus_name(key) for key in ("team", "project", *FOUND_KEYS)]
+_TARGET_LABELS = "instance, job, node, host, pod, container, endpoint, service, namespace"
 
 
-class _Template(string.Template):
-    """Fills in `@{slow_device.threshold}`. Prometheus's own templates use the dollar sign."""
-
-    delimiter = "@"
-    braceidpattern = r"[a-z_.]+"
+def runbook_panel(alert: str) -> int:
+    """Return the id of an alert's panel in the Runbook dashboard. It is the same in each release."""
+    return zlib.crc32(alert.encode()) % 100_000
 
 
 def _in_words(share: float) -> str:
     return _FRACTIONS.get(share, f"{share:.0%}")
 
 
-def _state_terms() -> str:
-    """Return PromQL that turns each state into its code. `running` is last, which is quicker."""
-    states = sorted(STATES, key=lambda state: state == "running")
-    terms = (
-        f'{STATE_CODES[state]} * (perfd_run_state{{state="{state}"}} == 1)' for state in states
-    )
-    return "\n            or ".join(terms)
+def _peers(series: str) -> str:
+    """Return the level that the daemon compares a high rank with: the others' lower median.
+
+    That is the highest value below the middle. quantile() alone would give a point between two.
+    """
+    middle = f"(1 + 1e-12) * quantile by (run) (0.499999, {series})"
+    return f"max by (run) ({series}\n      <= on (run) group_left () {middle})"
+
+
+def _firing(names: str) -> str:
+    return f'ALERTS{{alertname=~"{names}", alertstate="firing"}}'
+
+
+def _earlier(names: str) -> str:
+    """Return the labels that these alerts had in the previous evaluation."""
+    return f'group without (alertname, alertstate, severity) (ALERTS{{alertname=~"{names}"}})'
+
+
+def _with_links(alerts: str, page: str, label: str) -> str:
+    def add(alert: re.Match[str]) -> str:
+        value = f"{{{{ $labels.{label} | urlquery }}}}"
+        runbook = f"perfd-runbook?viewPanel={runbook_panel(alert[1])}"
+        return (
+            f'{alert[0]}    dashboard_url: "{GRAFANA_URL}/d/perfd-{page}?var-{label}={value}"\n'
+            f'    runbook_url: "{GRAFANA_URL}/d/{runbook}"\n'
+        )
+
+    return re.sub(r"^- alert: (\w+)\n(?:  .*\n)+", add, alerts, flags=re.MULTILINE)
+
+
+def _group(name: str, rules: str) -> str:
+    head = f"  - name: {name}\n    interval: {INTERVAL_SECONDS}s\n    rules:\n"
+    return head + textwrap.indent(rules, " " * 6)
 
 
 def render() -> str:
-    values = {f"code.{state}": str(code) for state, code in STATE_CODES.items()}
+    templates = jinja2.Environment(
+        *("<%", "%>", "@{", "}", "<#", "#>"),
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    values = {
+        "code": STATE_CODES,
+        "states_running_last": sorted(STATE_CODES, key=lambda state: state == "running"),
+        "slow_host_factor": LEAST_FACTOR,
+        "owner_labels": ", ".join(_OWNER_LABELS),
+        "target_labels": _TARGET_LABELS,
+        **{"peers": _peers, "firing": _firing, "earlier": _earlier, "labelled": labelled},
+    }
     for name, kind in KINDS.items():
-        values[f"{name}.threshold"] = f"{kind.threshold:g}"
-        values[f"{name}.min_cost"] = f"{kind.min_cost:g}"
-        values[f"{name}.share"] = _in_words(kind.threshold)
-        values[f"{name}.rest"] = _in_words(1 - kind.threshold)
-    template = _Template(Path(__file__).with_name("template.yaml").read_text(encoding="utf-8"))
-    return _HEADER + template.substitute(values, state_terms=_state_terms())
+        words = {"share": _in_words(kind.threshold), "rest": _in_words(1 - kind.threshold)}
+        values[name] = {"threshold": kind.threshold, "min_cost": kind.min_cost, **words}
+    parts = {name: templates.get_template(f"{name}.yaml").render(values) for name in _TEMPLATES}
+    parts["node_alerts"] = _with_links(parts["node_alerts"], "node", "instance")
+    parts["run_alerts"] = _with_links(parts["run_alerts"], "run", "run")
+    groups = _group("perfd", "\n".join(parts.values()))
+    return _HEADER + groups + "\n" + _group("perfd-dashboards", for_dashboards.as_yaml())

@@ -8,7 +8,7 @@ from perfd.accounting.findings._facts import RunFacts
 from perfd.accounting.findings._peers import peers_medians
 from perfd.accounting.views import Finding
 
-_LEAST_FACTOR = 1.5
+LEAST_FACTOR = 1.5
 _WORDS = {
     "gc": ("in Python's garbage collection", cause_of("gc").advice),
     "optimizer": ("in the optimizer", "Check what else uses its node's CPUs and its GPU."),
@@ -31,7 +31,7 @@ def find(facts: RunFacts) -> list[Finding]:
         if (
             excess >= SLOW_HOST.threshold * step_seconds
             # A rank that is given more work needs more time for it. That is `imbalance`.
-            and host[process] >= _LEAST_FACTOR * peers * max(work.get(process, (1,))[0], 1)
+            and host[process] >= LEAST_FACTOR * peers * max(work.get(process, (1,))[0], 1)
             # When all ranks slow down, the latest snapshot shows more of it than the others do.
             and shares[process] - peers_shares[process] >= SLOW_HOST.threshold / 2
             # Or else it only waits for a peer, in a place where perfd sees no collective.

@@ -32,6 +32,12 @@ function Chart({ panel: { options }, frames, ...size }) {
   return <ui.TimeSeries {...size} {...{ frames, timeRange, options }} legend={options.legend} timeZone="utc" structureRev={1} />;
 }
 
+function Trend({ panel: { options }, frames, ...size }) {
+  const x = data.fieldMatchers.get(data.FieldMatcherID.byName).get(options.xField);
+  const y = (field, ...rest) => !x(field, ...rest);
+  return <ui.TimeSeries {...size} {...{ frames, timeRange, options }} fields={{ x, y }} legend={options.legend} timeZone="utc" structureRev={1} />;
+}
+
 function Timeline({ frames, width, height }) {
   const left = 8 + 7 * Math.max(...frames.map(({ fields }) => fields[1].config.displayNameFromDS.length));
   const x = (ms) => left + ((width - left) * (ms - from)) / (to - from);
@@ -56,14 +62,16 @@ function Timeline({ frames, width, height }) {
   );
 }
 
-const KINDS = { stat: Stat, table: Table, timeseries: Chart, 'state-timeline': Timeline };
+const KINDS = { stat: Stat, table: Table, timeseries: Chart, trend: Trend, 'state-timeline': Timeline };
 
 function Panel({ panel, frames }) {
   const { x, y, w, h } = panel.gridPos;
+  const place = { position: 'absolute', left: GAP + x * COLUMN, top: (y + 2) * ROW };
+  if (panel.type === 'row') return <h5 style={{ ...place, marginTop: 4 }}>{panel.collapsed ? '▸' : '▾'} {panel.title}</h5>;
   const Kind = KINDS[panel.type];
   const chrome = { title: panel.title, description: panel.description, padding: panel.type === 'table' ? 'none' : 'md' };
   return (
-    <div style={{ position: 'absolute', left: GAP + x * COLUMN, top: ROW + y * ROW }}>
+    <div style={place}>
       <ui.PanelChrome {...chrome} width={w * COLUMN - GAP} height={h * ROW - GAP}>
         {(width, height) => <Kind {...{ panel, frames, width, height }} />}
       </ui.PanelChrome>
@@ -71,11 +79,12 @@ function Panel({ panel, frames }) {
   );
 }
 
-Promise.all(page.panels.map((panel) => prepare(panel, page.range[2]))).then((prepared) =>
+Promise.all(page.panels.map((panel) => panel.type !== 'row' && prepare(panel, page.range[2]))).then((prepared) =>
   createRoot(document.getElementById('page')).render(
     <data.ThemeContext.Provider value={theme}>
       <ui.GlobalStyles />
       <h4 style={{ margin: GAP }}>{page.title} (a preview on simulated data, not Grafana)</h4>
+      {page.variables.map(([label, value]) => <span key={label} style={{ margin: GAP }}>{label}: <b>{value}</b></span>)}
       {page.panels.map((panel, n) => <Panel key={n} panel={panel} frames={prepared[n]} />)}
     </data.ThemeContext.Provider>
   )

@@ -1,0 +1,158 @@
+<% set per_flop = "perfd_rank_compute_seconds_per_flop" %>
+<% set several_daemons = "count by (run) (perfd_local_devices > 0) > 1" %>
+<% set device_peak = "perfd_local_peak_flops_per_second / (perfd_local_devices > 0)" %>
+<% set mixed_peaks = "max by (run) (%s)\n      > 1.05 * min by (run) (%s)" % (device_peak, device_peak) %>
+# A daemon compares only the ranks that report to it. The next rules compare each rank with the
+# whole run, as one daemon would: with the lower median of the other ranks.
+- record: run:perfd_peers_seconds_per_flop:median
+  expr: |
+    @{peers(per_flop)}
+
+- record: run:perfd_peers_step_flops:median
+  expr: |
+    @{peers("perfd_rank_step_flops")}
+
+- record: run:perfd_peers_data:median
+  expr: |
+    @{peers("perfd_rank_data_ratio")}
+
+- record: run_rank:perfd_host:ratio
+  expr: |
+    sum by (run, rank) (rate(perfd_rank_phase_seconds_total{phase=~"gc|optimizer|rest"}[10m]))
+    and on (run, rank) perfd_rank_compute_ratio
+
+- record: run_rank:perfd_communication:ratio
+  expr: |
+    sum by (run, rank) (rate(perfd_rank_phase_seconds_total{phase="communication"}[10m]))
+
+- record: run:perfd_peers_host:median
+  expr: |
+    @{peers("run_rank:perfd_host:ratio")}
+
+# The share of a step that a rank spends on what its peers may wait for.
+- record: run_rank:perfd_busy:ratio
+  expr: |
+    sum by (run, rank) (
+      max by (run, rank) (perfd_rank_compute_ratio)
+      or label_replace(max by (run, rank) (perfd_rank_data_ratio), "part", "data", "", "")
+      or label_replace(run_rank:perfd_host:ratio, "part", "host", "", "")
+    )
+
+# A rank is not slow if it only waits for a peer's loader, or has much longer sequences. At most
+# half of the ranks pass the first test, so a quartile is close enough for the others.
+- record: run_rank:perfd_slow_device:ratio
+  expr: |
+    max by (run, rank) (@{per_flop})
+      / on (run) group_left () run:perfd_peers_seconds_per_flop:median >= @{slow_device.threshold}
+    and run_rank:perfd_busy:ratio >= on (run) group_left () (
+      quantile by (run) (0.25, run_rank:perfd_busy:ratio) + @{slow_device.min_cost}
+    )
+    unless (
+      max by (run, rank) (@{per_flop} ^ 2 / perfd_rank_step_flops) < on (run) group_left () (
+        run:perfd_peers_seconds_per_flop:median ^ 2 / run:perfd_peers_step_flops:median
+      )
+    )
+
+# Its peers must really wait for it. A rank with more work may need more time for it.
+- record: run_rank:perfd_slow_host:ratio
+  expr: |
+    run_rank:perfd_host:ratio >= on (run) group_left () (
+      run:perfd_peers_host:median
+      + clamp_min(@{slow_host_factor - 1} * run:perfd_peers_host:median, @{slow_host.threshold})
+    )
+    and run_rank:perfd_communication:ratio <= on (run) group_left () (
+      quantile by (run) (0.75, run_rank:perfd_communication:ratio) - @{slow_host.threshold} / 2
+    )
+    unless run_rank:perfd_host:ratio / max by (run, rank) (perfd_rank_step_flops) < on (run) group_left () (
+      @{slow_host_factor} * run:perfd_peers_host:median / run:perfd_peers_step_flops:median
+    )
+
+- record: run_rank:perfd_slow_input:ratio
+  expr: |
+    max by (run, rank) (perfd_rank_data_ratio) >= on (run) group_left () (
+      run:perfd_peers_data:median + clamp_min(run:perfd_peers_data:median, @{slow_input.threshold})
+    )
+
+# The excess must be more than varying batches give by chance. A faster device may get more work.
+- record: run_rank:perfd_imbalance:ratio
+  expr: |
+    max by (run, rank) (perfd_rank_step_flops) / on (run) group_left () run:perfd_peers_step_flops:median
+    >= on (run) group_left () clamp_min(
+      exp(7 * quantile by (run) (0.75, perfd_rank_step_flops_error_ratio)), @{imbalance.threshold}
+    )
+    unless on (run) @{mixed_peaks}
+
+# By UUID, because a rank may report to one daemon while another reads its GPU.
+- record: run_rank:perfd_throttled:ratio
+  expr: |
+    max by (run, rank) (
+      (perfd_rank_info{uuid!=""} and on (run, instance) perfd_local_devices > 0)
+      * on (uuid) group_left () max by (uuid) (
+        avg_over_time(
+          perfd_gpu_throttled{reason=~"sw_thermal|hw_thermal|hw_power_brake|hw_slowdown"}[2m]
+        )
+      )
+    ) >= @{throttled.threshold}
+
+# In a stall, the ranks that are gone or silent. Failing those, a minority that is behind.
+# A node that the run went on without is no cause.
+- record: run_rank:perfd_hung:info
+  expr: |
+    (
+      group by (run, rank) (
+        (
+          last_over_time(perfd_rank_step[30m])
+          unless on (run, rank) (perfd_rank_step and on (run, instance) perfd_local_devices > 0)
+          unless on (run, instance) (
+            time() - max_over_time(timestamp(perfd_local_devices > 0)[30m:1m]) - 150
+            > on (run) group_left () min by (run) (perfd_rank_last_step_age_seconds)
+          )
+        )
+        and on (run) run:perfd_coverage:ratio < 1
+        unless on (run) max_over_time(perfd_local_ended_devices[30m]) > 0
+      )
+      or on (run) group by (run, rank) (
+        (perfd_rank_step == on (run) group_left () min by (run) (perfd_rank_step))
+        and on (run) 2 * count by (run) (
+          perfd_rank_step == on (run) group_left () min by (run) (perfd_rank_step)
+        ) <= count by (run) (perfd_rank_step)
+      )
+    )
+    and on (run) (perfd_run_state{state="stalled"} == 1)
+    unless on (run) perfd_run_state{state=~"running|paused|failed"} == 1
+
+# The kinds for which the rules above decide. Otherwise the daemons do: if one has the whole run,
+# or if the run has no series to compare.
+- record: run_kind:perfd_compared:info
+  expr: |
+    group by (run, kind) (
+      @{labelled("run:perfd_peers_seconds_per_flop:median", "kind", "slow_device")}
+      or @{labelled("run:perfd_peers_host:median", "kind", "slow_host")}
+      or @{labelled("run:perfd_peers_data:median", "kind", "slow_input")}
+      or @{labelled("run:perfd_peers_step_flops:median", "kind", "imbalance")}
+      unless on (run) @{mixed_peaks}
+    )
+    and on (run) @{several_daemons}
+
+# Every finding of a live run. To its own daemon, one node's slow loaders look like the whole run's.
+- record: run_rank_kind:perfd_finding:info
+  expr: |
+    group by (run, rank, kind) (
+      (
+        perfd_run_finding and ignoring (kind, rank) perfd_local_devices > 0
+        unless (perfd_run_finding{rank!=""} and on (run, kind) run_kind:perfd_compared:info)
+        unless (
+          perfd_run_finding{kind="slow_input", rank=""} and on (run) 2 * count by (run) (
+            perfd_rank_data_ratio < @{slow_input.threshold}
+          ) >= count by (run) (perfd_rank_data_ratio)
+        )
+        unless (perfd_run_finding{kind="bottleneck"} unless on (run) run_cause:perfd_bottleneck:ratio)
+      )
+      or (
+<% for kind in ("slow_device", "slow_host", "slow_input", "imbalance") %>
+        @{"or " * (not loop.first)}@{labelled("run_rank:perfd_%s:ratio" % kind, "kind", kind)}
+<% endfor %>
+      ) and on (run) @{several_daemons}
+      or @{labelled("run_rank:perfd_throttled:ratio", "kind", "throttled")}
+      or @{labelled("run_rank:perfd_hung:info", "kind", "hung_rank")}
+    )

@@ -1,0 +1,388 @@
+<% set with_owner = "* on (run) group_right () run:perfd_owner:info" %>
+<% set with_usual_labels = "* on (run) group_left (%s) run:perfd_owner:info" % owner_labels %>
+<% set its_place = " ({{ with $labels.gpu }}GPU {{ . }} on {{ $labels.instance }}{{ else }}{{ or $labels.host $labels.instance }}{{ end }})" %>
+<% set lost = "instance_run:perfd_lost:timestamp_seconds" %>
+<% macro ranks_with(kind) %>group without (kind) (run_rank_kind:perfd_located:info{kind="@{kind}"})
+    @{with_usual_labels}<% endmacro %>
+# The second half is a run whose series ended in mid-flight, as when its only node dies. It waits
+# five minutes more, for a daemon that is only restarting, unless the run had stalled. A daemon that
+# is cancelled with its job may show that for one scrape, which can fall between two evaluations.
+- record: run:perfd_down:code
+  expr: |
+    last_over_time(run:perfd_decisive_state:code[1h]) <= @{code.silent}
+    or (
+      last_over_time(run:perfd_state:code[1h]) > @{code.silent} <= @{code.running}
+      unless run:perfd_state:code
+      unless (
+        last_over_time(run:perfd_state:code[5m]) unless on (run) (
+          last_over_time(run:perfd_state:code[5m]) == @{code.stalled}
+          and on (run) last_over_time(@{firing("PerfdRunStalled")}[6m])
+        )
+      )
+      unless on (run) (
+        last_over_time(perfd_run_state{state="cancelled"}[1h]) == 1
+        and ignoring (state) last_over_time(perfd_run_start_time_seconds[1h])
+          >= on (run) group_left () max by (run) (last_over_time(perfd_run_start_time_seconds[1h])) - 60
+      )
+    )
+
+# After a pause that one node marked, the other nodes read stalled until the next step ends.
+# They do so too while one node prepares the data. The last part holds on until PerfdRunDown fires.
+- alert: PerfdRunStalled
+  expr: |
+    (
+      run:perfd_state:code == @{code.stalled}
+      unless on (run) (
+        perfd_run_state{state="running"} == 1
+        and ignoring (state) max_over_time(perfd_run_state{state="paused"}[30m]) == 1
+      )
+      unless on (run) (
+        perfd_run_state{state="starting"} == 1
+        and on (run, instance) max_over_time(perfd_stage_items_per_second[30m]) > 0
+      )
+      or run:perfd_down:code and on (run) @{firing("PerfdRunStalled")}
+      unless on (run) @{firing("PerfdRunDown")}
+    ) @{with_owner}
+  for: 2m
+  labels:
+    severity: critical
+  annotations:
+    summary: "Run {{ $labels.run }} has stopped stepping"
+    description: >-
+      Its processes are alive and hold their GPUs, but report no step. Run `perfd stacks` to see
+      where each rank is.
+
+- alert: PerfdRunDown
+  expr: |
+    run:perfd_down:code @{with_owner}
+  for: 1m
+  labels:
+    severity: critical
+  annotations:
+    summary: "Run {{ $labels.run }} has {{ if eq $value @{code.failed}.0 }}failed{{ else }}gone silent{{ end }}"
+    description: >-
+      A process failed, some ranks died before the others, or a node is lost. This clears when
+      the run steps again under the same name, or an hour after its last series.
+
+- alert: PerfdRunSilent
+  expr: |
+    (
+      run:perfd_silent_together:info
+      and min by (run) (perfd_local_snapshot_age_seconds) < 300
+      unless on (run) ALERTS{alertname="PerfdRunDown"}
+    ) @{with_owner}
+  for: 1m
+  labels:
+    severity: warning
+  annotations:
+    summary: "All ranks of run {{ $labels.run }} have stopped together"
+    description: >-
+      The job was cancelled or killed. If nobody cancelled it, read its log. This clears five
+      minutes after the run stopped. Under `perfd run`, a cancel raises no alert.
+
+# A quick restart hides the failure between two scrapes. The start time also moves, by
+# seconds, as ranks come and go.
+- alert: PerfdRunRestarting
+  expr: |
+    (
+      group by (run) (
+        changes(perfd_run_start_time_seconds[15m]) >= 3
+        and delta(perfd_run_start_time_seconds[15m]) > 60
+        and perfd_local_ended_devices == 0
+      )
+    ) @{with_owner}
+  labels:
+    severity: warning
+  annotations:
+    summary: "Run {{ $labels.run }} keeps restarting"
+    description: >-
+      It has started over three times in 15 minutes. Read the log of an attempt that failed.
+
+# Ranks that have ended well are not missing, nor are they once they expire during a last save.
+# If the cause is a daemon that is down, `instance` names it.
+- alert: PerfdRanksMissing
+  expr: |
+    (
+      run:perfd_coverage:ratio < 1
+      and (run:perfd_state:code >= @{code.paused} <= @{code.running})
+      unless run:perfd_whole:info
+      unless (
+        run:perfd_state:code == @{code.paused}
+        and on (run) max_over_time(perfd_local_ended_devices[1h]) > 0
+      )
+    ) @{with_owner}
+    * on (run) group_left (instance) (
+      topk by (run) (1, group by (run, instance) (
+        (ALERTS{alertname="PerfdRanksMissing", instance!=""} or on (run) @{lost})
+        and on (instance) ALERTS{alertname="PerfdDaemonDown"}
+      ))
+      or on (run) group by (run) (run:perfd_owner:info)
+    )
+  for: 5m
+  labels:
+    severity: warning
+  annotations:
+    summary: "Only {{ $value | humanizePercentage }} of run {{ $labels.run }} reports to perfd"
+    description: >-
+      Its figures are estimates from the ranks that report. A node or its daemon may be down, or
+      not scraped. A daemon may refuse the trainer. Or only some ranks call report().
+
+- alert: PerfdDuplicateRun
+  expr: |
+    (
+      group by (run) (
+        (perfd_run_finding{kind="duplicate_rank"} and ignoring (kind, rank) perfd_local_devices > 0)
+        or run:perfd_coverage:ratio > 1
+      )
+    ) @{with_owner}
+  for: 2m
+  labels:
+    severity: warning
+  annotations:
+    summary: "Two jobs report as run {{ $labels.run }}"
+    description: >-
+      Its rates are withheld. Give each job its own PERFD_RUN, or end the processes that an
+      earlier attempt left behind. A daemon that is scraped twice looks the same.
+
+# The best of ten minutes spent mostly running, so that neither a save nor a hang counts.
+# A usual MFU above 1 was a miscount, and to fall from it is no drop.
+- alert: PerfdMfuDrop
+  expr: |
+    (
+      max_over_time(run:perfd_mfu:ratio[10m])
+        / (quantile_over_time(0.75, run:perfd_mfu:ratio[6h] offset 10m) > 0 <= @{implausible_mfu.threshold}) < 0.8
+      and quantile_over_time(0.5, run:perfd_state:code[10m]) == @{code.running}
+      and run:perfd_mfu:ratio
+    ) @{with_owner}
+  for: 2m
+  labels:
+    severity: warning
+  annotations:
+    summary: "Run {{ $labels.run }} is at {{ $value | humanizePercentage }} of its usual MFU"
+    description: >-
+      It has been slower for ten minutes. Look for a hot or slow GPU, a slow loader, or a change
+      in the batches.
+
+# This comes with the alert of the stall, and says where to look.
+- alert: PerfdRankHung
+  expr: |
+    @{ranks_with("hung_rank")}
+    and on (run) @{firing("PerfdRunStalled|PerfdRunDown")}
+    and on (run, rank) run_rank_kind:perfd_finding:info{rank!=""}
+  labels:
+    severity: warning
+  annotations:
+    summary: "Rank {{ $labels.rank }} holds up run {{ $labels.run }}@{its_place}"
+    description: >-
+      It stopped first or fell silent. Take its stack, and read its node's kernel log.
+
+- alert: PerfdSlowDevice
+  expr: |
+    @{ranks_with("slow_device")}
+  for: 5m
+  labels:
+    severity: warning
+  annotations:
+    summary: "Rank {{ $labels.rank }} of run {{ $labels.run }} computes slower than its peers@{its_place}"
+    description: >-
+      It takes more time for each FLOP, and every rank waits for it. Check its GPU's clocks and
+      power limit, or replace its node.
+
+- alert: PerfdSlowHost
+  expr: |
+    @{ranks_with("slow_host")}
+  for: 5m
+  labels:
+    severity: warning
+  annotations:
+    summary: "The host of rank {{ $labels.rank }} holds up run {{ $labels.run }}@{its_place}"
+    description: >-
+      This rank spends more time than its peers in garbage collection, the optimizer or its own
+      code. Look at its phases, and at its node's CPUs.
+
+# A bottleneck is a chance to save money, and no outage.
+- alert: PerfdBottleneck
+  expr: |
+    run_cause:perfd_bottleneck:ratio @{with_usual_labels}
+  for: 10m
+  labels:
+    severity: info
+  annotations:
+    summary: "Run {{ $labels.run }} spends {{ $value | humanizePercentage }} of its step time on {{ $labels.cause }}"
+    description: >-
+      The finding in `perfd top` gives the MFU without this cause, and the usual fix.
+
+- alert: PerfdSlowInput
+  expr: |
+    @{ranks_with("slow_input")}
+  for: 10m
+  labels:
+    severity: warning
+  annotations:
+    summary: "{{ with $labels.rank }}Rank {{ . }} of run{{ else }}Run{{ end }} {{ $labels.run }} waits for data{{ if $labels.rank }}@{its_place}{{ end }}"
+    description: >-
+      For @{slow_input.share} of its time or more. Check its loader's workers, its shard and its storage.
+
+- alert: PerfdImbalance
+  expr: |
+    @{ranks_with("imbalance")}
+  for: 10m
+  labels:
+    severity: warning
+  annotations:
+    summary: "Rank {{ $labels.rank }} of run {{ $labels.run }} is given more work than its peers@{its_place}"
+    description: >-
+      They wait for it at every step. Shuffle across shards, or balance the batches by length.
+
+# Heat has an alert of its own.
+- alert: PerfdRankThrottled
+  expr: |
+    @{ranks_with("throttled")}
+    unless on (instance, gpu) ALERTS{alertname="PerfdGpuThermalThrottling"}
+  for: 5m
+  labels:
+    severity: warning
+  annotations:
+    summary: "The GPU of rank {{ $labels.rank }} of run {{ $labels.run }} is throttled@{its_place}"
+    description: >-
+      Its hardware holds its clocks down. Check its power supply, or move the run off its node.
+
+# For what PerfdMfuDrop does not see: a smaller or slower fall, or a run without an MFU.
+- alert: PerfdSlowdown
+  expr: |
+    (
+      group by (run) (run_rank_kind:perfd_finding:info{kind="slowdown"})
+      unless on (run) ALERTS{alertname="PerfdMfuDrop"}
+    ) @{with_owner}
+  for: 11m
+  labels:
+    severity: warning
+  annotations:
+    summary: "Run {{ $labels.run }} is slower than it was"
+    description: >-
+      Outside its pauses, it does clearly less than at its earlier pace. Look at its other
+      findings, and at its memory.
+
+- alert: PerfdStageSlowdown
+  expr: |
+    @{ranks_with("stage_slowdown")}
+  for: 3m
+  labels:
+    severity: warning
+  annotations:
+    summary: "Rank {{ $labels.rank }} of run {{ $labels.run }} prepares its data ever more slowly@{its_place}"
+    description: >-
+      A stage such as tokenizing is at @{stage_slowdown.rest} its earlier rate or less. Look at its memory.
+
+- alert: PerfdUnknownPeak
+  expr: |
+    (
+      group by (run) (
+        perfd_run_finding{kind="unknown_peak"} and ignoring (kind, rank) perfd_local_devices > 0
+      )
+    ) @{with_owner}
+  for: 5m
+  labels:
+    severity: warning
+  annotations:
+    summary: "Run {{ $labels.run }} has a device whose peak is unknown"
+    description: >-
+      Its daemon gives no MFU. Add the device and precision to the daemon's --peaks file, or
+      set PERFD_PEAK_TFLOPS in the trainer.
+
+- alert: PerfdImplausibleMfu
+  expr: |
+    (
+      group by (run) (
+        perfd_run_finding{kind="implausible_mfu"} and ignoring (kind, rank) perfd_local_devices > 0
+      )
+    ) @{with_owner}
+  for: 5m
+  labels:
+    severity: warning
+  annotations:
+    summary: "Run {{ $labels.run }} claims more FLOPs than its peak"
+    description: >-
+      Its counts or its peak are wrong. Check cumulative, shared_by, scope, devices and
+      precision in the trainer.
+
+# The runs that have stopped, with their state, or 0 if they have no series. A node that is down
+# confirms the trouble, so its run need not wait for its own alert. The last part bridges the time
+# until PerfdRunDown fires, if such a node comes back without the run.
+- record: run:perfd_stopped:code
+  expr: |
+    (run:perfd_state:code or 0 * group by (run) (run:perfd_owner:info))
+    and on (run) (
+      @{firing("PerfdRunStalled|PerfdRunDown")}
+      or @{lost} and on (instance) @{firing("PerfdDaemonDown")}
+      unless on (run) run:perfd_state:code >= @{code.paused} != @{code.stalled}
+      or ALERTS{alertname="PerfdRunStopped"} and on (run) (
+        last_over_time(run:perfd_state:code[10m]) <= @{code.running} unless run:perfd_state:code
+        or run:perfd_down:code
+      )
+    )
+
+<% set at_fault = 'run_rank_kind:perfd_located:info{kind=~"hung_rank|failed_rank", rank!=""}' %>
+<% set ranks = "group by (run, rank, host, instance, gpu, uuid) (%s)" % at_fault %>
+<% set nodes = "group by (run, host, instance) (%s)" % at_fault %>
+# The likely cause of each stop: a node that went down at that time, a GPU that has just broken, or
+# ranks that are all on one node. If every daemon of a job has left Prometheus, no node is to blame.
+- record: run:perfd_culprit:info
+  expr: |
+    label_replace(
+      topk by (run) (1,
+        @{lost} and (
+          @{lost} and on (instance) up == 0 or @{lost} and on (run) run:perfd_state:code
+        )
+        unless @{lost} + 150 < on (run) group_left ()
+          max_over_time(timestamp(run:perfd_state:code == @{code.running})[30m:30s])
+      ) ^ 0,
+      "fault", "node", "", ""
+    )
+    or on (run) label_replace(
+      topk by (run) (1, group by (run, instance, gpu, uuid) (
+        ALERTS{alertname="PerfdGpuFaulty", run!=""}
+        unless ALERTS{alertname="PerfdGpuFaulty"} offset 10m
+      )),
+      "fault", "gpu", "", ""
+    )
+    or on (run) label_replace(
+      @{ranks}
+      and on (run) count by (run) (@{ranks}) == 1
+      or on (run) @{nodes}
+      and on (run) count by (run) (@{nodes}) == 1,
+      "fault", "rank", "", ""
+    )
+
+# One fault can make a run stall, then fail, then lose its series. This alert lasts through all of
+# that, with the labels that it began with. If a node has just stopped answering, it waits for
+# PerfdDaemonDown, so that both are in one notification.
+- alert: PerfdRunStopped
+  expr: |
+    run:perfd_stopped:code * on (run) group_right () (
+      topk by (run) (1, @{earlier("PerfdRunStopped")})
+      or on (run) run:perfd_owner:info * on (run) group_left (fault, rank, host, instance, gpu, uuid) (
+        run:perfd_culprit:info or on (run) group by (run) (run:perfd_owner:info)
+      )
+      unless on (run) (
+        run:perfd_culprit:info{fault="node"}
+        and on (instance) ALERTS{alertname="PerfdDaemonDown", alertstate="pending"}
+      )
+    )
+  labels:
+    severity: critical
+  annotations:
+    summary: >-
+      Run {{ $labels.run }} {{ if eq $value @{code.failed}.0 }}has failed{{ else if eq $value @{code.stalled}.0 }}hangs{{
+      else if eq $value 0.0 }}no longer reports{{ else }}has stopped{{ end }}{{
+      if eq $labels.fault "node" }}: node {{ $labels.instance }} stopped answering{{
+      else if eq $labels.fault "gpu" }}: GPU {{ $labels.gpu }} on {{ $labels.instance }} has a hardware fault{{
+      else if $labels.rank }}: look at rank {{ $labels.rank }}@{its_place}{{
+      else if $labels.fault }}: look at its ranks on {{ or $labels.host $labels.instance }}{{ end }}
+    description: >-
+      {{ if eq $labels.fault "node" }}Check whether the node is down, or only its daemon. If the node
+      is down, restart the job without it.{{ else if eq $labels.fault "gpu" }}Drain the node, and
+      restart the job on other GPUs.{{ else }}{{ if not $labels.rank }}{{
+      range printf `topk(5, @{at_fault[:-1]}, run=%q})` $labels.run | query }}Rank {{ .Labels.rank }}
+      on {{ or .Labels.host .Labels.instance }} is a suspect. {{ end }}{{ end }}Run `perfd stacks` to see
+      which rank stopped first. Read its log, and then restart the job.{{ end }}
