@@ -23,6 +23,7 @@ RUNS_PATH = "/api/v1/runs"
 RECORDS_PATH = "/api/v1/records"
 STACKS_PATH = "/api/v1/stacks"
 HEALTH_PATH = "/healthz"
+LIVENESS_PATH = "/livez"
 
 MAX_BODY_BYTES = 64 * 1024
 MAX_AMOUNT = 1e40  # far above any real total, and low enough that no sum overflows
@@ -104,7 +105,8 @@ def read_variable(environ: Mapping[str, str], name: str) -> str:
     """Without the quotes around it, which `docker run --env-file` keeps. A token keeps its own."""
     text = environ.get(name, "").strip()
     is_quoted = text[:1] in ("'", '"') and text.find(text[0], 1) == len(text) - 1
-    return text[1:-1].strip() if is_quoted and name != "PERFD_TOKEN" else text
+    is_a_token = name in ("PERFD_TOKEN", "PERFD_READ_TOKEN")
+    return text[1:-1].strip() if is_quoted and not is_a_token else text
 
 
 def read_boot_id() -> str:

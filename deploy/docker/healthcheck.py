@@ -13,9 +13,11 @@ from perfd.server.settings import read_settings
 command = Path("/proc/1/cmdline").read_text(errors="replace").split("\0")
 parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
 parser.add_argument("--listen")
+parser.add_argument("--tls-cert")
 flags, _ = parser.parse_known_args(word for word in command if word != "--")
-url = read_settings(vars(flags), os.environ).listen.local_url
+settings = read_settings(vars(flags), os.environ)
+url = f"{settings.scheme}://{settings.listen.local}"
 try:
-    Connection(url, None, timeout_seconds=5).request(HEALTH_PATH)
+    Connection(url, None, timeout_seconds=5, is_own_daemon=True).request(HEALTH_PATH)
 except DaemonError as error:
     sys.exit(f"no daemon answers at {url} ({error})")

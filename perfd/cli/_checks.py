@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 from perfd._version import __version__
 from perfd.accounting._kinds import IMPLAUSIBLE_MFU, KINDS
 from perfd.accounting._summary.reasons import NO_FLOPS, TOO_EARLY
+from perfd.cli._reader import Reader, needs_token, token_from
 from perfd.client._environment.identity import identify
 from perfd.client._environment.run_name import shown_default_name
 from perfd.client._options import VARIABLES, Options, resolve, wrong_variables
@@ -29,6 +30,16 @@ _MOST_RUNS = 10
 _DAEMONS_VARIABLES = [f"PERFD_{setting.name.upper()}" for setting in fields(Settings)]
 _KNOWN = {*VARIABLES, *_DAEMONS_VARIABLES, "PERFD_PROMETHEUS_URL"}  # the last is Grafana's
 _IN_A_CONTAINER = "In a container, pass --gpus all and NVIDIA_DRIVER_CAPABILITIES=utility."
+_NO_DAEMON_FIX = (
+    "Start `perfd serve`, or train under `perfd run`. For one on another node, set PERFD_URL and "
+    "start it with --listen 0.0.0.0:9473. From a container, use --network host."
+)
+_TLS_FIXES = {  # by a part of the error
+    "uses TLS": "Start PERFD_URL with https://.",
+    "WRONG_VERSION_NUMBER": "That port does not use TLS. Start PERFD_URL with http://.",
+    "CERTIFICATE_VERIFY_FAILED": "Use an address that the daemon's certificate names. If a private "
+    "authority has signed it, add that authority to the file in SSL_CERT_FILE.",
+}
 _NVML_FIXES = {
     "LibraryNotFound": f"Install the driver's libnvidia-ml.so.1. {_IN_A_CONTAINER}",
     "DriverNotLoaded": "Load the kernel's driver with `modprobe nvidia`, or reboot.",
@@ -47,7 +58,7 @@ def sections(environ: Environ) -> Iterator[tuple[str, Iterator[Check]]]:
     options = resolve({}, {**environ, "PERFD_STRICT": "0"})
     yield "Variables", _variables(environ, options)
     yield "Identity", _identity(environ, options)
-    yield "Daemon", _daemon(options)
+    yield "Daemon", _daemon(environ, options)
     yield "GPUs", _gpus(environ, options)
 
 
@@ -103,21 +114,17 @@ def _identity(environ: Environ, options: Options) -> Iterator[Check]:
         yield Check("FAIL", text, "Make it the number of ranks that report the same batch.")
 
 
-def _daemon(options: Options) -> Iterator[Check]:
+def _daemon(environ: Environ, options: Options) -> Iterator[Check]:
     url = options.url
-    with contextlib.closing(Connection(url, options.token, _TIMEOUT_SECONDS, 1 << 28)) as daemon:
+    with contextlib.closing(Connection(url, options.token, _TIMEOUT_SECONDS)) as daemon:
         try:
             health = daemon.request(HEALTH_PATH)
             if health.get("service") != "perfd":
                 raise DaemonError("what answers is not perfd")
-            runs = daemon.request(f"{RUNS_PATH}?ranks=false")["runs"]
         except DaemonError as error:
+            fixes = (fix for part, fix in _TLS_FIXES.items() if part in str(error))
             yield Check(
-                "FAIL",
-                f"No daemon answers at {url} ({error}).",
-                "Start `perfd serve`, or train under `perfd run`. For one on another node, set "
-                "PERFD_URL and start it with --listen 0.0.0.0:9473. From a container, use "
-                "--network host.",
+                "FAIL", f"No daemon answers at {url} ({error}).", next(fixes, _NO_DAEMON_FIX)
             )
             return
     ours = "" if health.get("version") == __version__ else f" This is {__version__}."
@@ -131,7 +138,25 @@ def _daemon(options: Options) -> Iterator[Check]:
         yield Check("ok", "It accepts this machine's writes.")
     if problem := health.get("nvml_problem"):
         yield Check("note", f"It has no GPU readings: {problem}. MFU does not need them.")
+    yield from _runs(environ, options)
 
+
+def _runs(environ: Environ, options: Options) -> Iterator[Check]:
+    read_token = None
+    with contextlib.suppress(ValueError):  # the check of the variables reports it
+        read_token = token_from(environ, "PERFD_READ_TOKEN")
+    reader = Reader(options.url, options.token, read_token, _TIMEOUT_SECONDS)
+    with contextlib.closing(reader):
+        try:
+            runs = reader.request(f"{RUNS_PATH}?ranks=false")["runs"]
+        except DaemonError as error:
+            if needs_token(error):
+                what = "the token is wrong" if read_token else "it needs a token"
+                fix = "Set PERFD_READ_TOKEN to the daemon's --read-token."
+                yield Check("FAIL", f"It refuses reads: {what}.", fix)
+            else:
+                yield Check("FAIL", f"It does not list its runs ({error}).", "Read its log.")
+            return
     runs = [run for run in runs if options.run in (None, run["run"]) and run["local_devices"]]
     if not runs:
         fix = "Call perfd.client.report(step, tokens, flops) after each step, or use `perfd run`."

@@ -37,7 +37,7 @@ def add_flags(
     without: tuple[str, ...] = (),
     **shown_defaults: str,
 ) -> None:
-    """Add a flag for each setting. The caller adds its own for those in `without`."""
+    """Add a flag for each setting, except for those in `without`."""
     group = parser.add_argument_group(
         title, "Each is also PERFD_<FLAG>, such as PERFD_STALL_AFTER."
     )
@@ -52,7 +52,7 @@ def add_flags(
 
 
 def given_flags(arguments: argparse.Namespace) -> dict[str, str]:
-    values = {setting.name: getattr(arguments, setting.name) for setting in fields(Settings)}
+    values = {setting.name: vars(arguments).get(setting.name) for setting in fields(Settings)}
     return {
         name: ",".join(value) if isinstance(value, list) else value
         for name, value in values.items()

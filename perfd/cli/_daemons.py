@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from perfd.cli._arguments import daemon_url
 from perfd.cli._messages import CommandError
+from perfd.cli._reader import Reader, token_from
 from perfd.client._options import Options
 from perfd.client._transport import Connection, DaemonError
-from perfd.protocol import RUNS_PATH, parse_token, read_variable
+from perfd.protocol import RUNS_PATH, read_variable
 
 # The daemon's modules are imported where they are used: --help does not need them.
 if TYPE_CHECKING:
@@ -24,10 +25,8 @@ class Daemons:
     """`given` are URLs or hosts from the command line. With `run`, only that run is shown."""
 
     def __init__(self, given: list[str], run: str | None) -> None:
-        token = _token()
-        self._connections = [
-            Connection(url, token, _TIMEOUT_SECONDS, 1 << 28) for url in _urls(given)
-        ]
+        tokens = _token("PERFD_TOKEN"), _token("PERFD_READ_TOKEN")
+        self._connections = [Reader(url, *tokens, _TIMEOUT_SECONDS) for url in _urls(given)]
         self._run = run
         self._pool = ThreadPoolExecutor(_MOST_THREADS)
 
@@ -79,9 +78,8 @@ def _urls(given: list[str]) -> list[str]:
     return list(dict.fromkeys(urls)) or [Options.url]
 
 
-def _token() -> str | None:
-    text = read_variable(os.environ, "PERFD_TOKEN")
+def _token(name: str) -> str | None:
     try:
-        return parse_token(text) if text else None
+        return token_from(os.environ, name)
     except ValueError as error:
-        raise CommandError(f"PERFD_TOKEN {error}") from None
+        raise CommandError(f"{name} {error}") from None

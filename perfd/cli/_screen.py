@@ -8,6 +8,7 @@ from rich.text import Text
 from perfd.accounting._windows.recent_rates import STEP_SECONDS
 from perfd.accounting.views import STATES
 from perfd.cli._evidence import group_lines, groups_of, headline
+from perfd.cli._reader import needs_token
 from perfd.cli._tables import (
     STATE_STYLES,
     Seen,
@@ -154,7 +155,8 @@ def _header(seen: Seen, console: Console, *, is_live: bool) -> Iterator[Renderab
     )
     shown = down[:_MOST_PROBLEMS] if is_live else down
     for daemon in shown:
-        problem = f"{daemon['url']} does not answer: {daemon['problem']}"
+        what = "refuses" if needs_token(daemon["problem"]) else "does not answer"
+        problem = f"{daemon['url']} {what}: {daemon['problem']}"
         yield from _hanging("x", "red", problem, console)
     if len(down) > len(shown):
         yield Text(f"  and {len(down) - len(shown)} more", "red")

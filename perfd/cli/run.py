@@ -18,16 +18,17 @@ from perfd.cli._child import Supervisor
 from perfd.cli._daemon import add_flags, given_flags, settings_from, start_daemon
 from perfd.cli._launch import Launch
 from perfd.cli._messages import CommandError, say, show
+from perfd.cli._reader import Reader, needs_token
 from perfd.cli._summary_file import SummaryFile
 from perfd.cli._watcher import Watcher
 from perfd.client._options import resolve
-from perfd.client._transport import Connection, DaemonError
-from perfd.protocol import ENDINGS_PATH, HEALTH_PATH, Ending
+from perfd.client._transport import Connection, DaemonError, RefusedError
+from perfd.protocol import ENDINGS_PATH, HEALTH_PATH, RUNS_PATH, Ending
 from perfd.server.settings import Address, Settings, flag_of
 
 _TIMEOUT_SECONDS = 3.0
 _FOREVER_SECONDS = 1e9
-_OWN_SETTINGS = ("token", "records")  # these apply also beside a daemon that was running
+_OWN_SETTINGS = ("token", "read_token", "records")  # these also apply beside a running daemon
 _BOOT_FOLDER = str(Path(__file__).absolute().parents[1] / "integrations/_boot")
 
 
@@ -63,7 +64,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_flags(
         parser,
         "settings of the private daemon, which starts unless one answers at PERFD_URL",
-        without=("records",),
+        without=("records", "tls_cert", "tls_key"),
         listen="a free port on 127.0.0.1",
         expire_after="for good",
     )
@@ -81,7 +82,7 @@ def main(arguments: argparse.Namespace) -> int:
     )
 
     supervisor = Supervisor(forward_signals=not arguments.no_forward_signals)
-    secrets = Secrets(command, {**os.environ, "PERFD_TOKEN": settings.token or ""})
+    secrets = Secrets(command, {**os.environ, **_token_variables(settings)})
     writer = None
     if not arguments.no_records:
         folder = Path(settings.records or default_folder(os.environ))
@@ -117,7 +118,7 @@ def _supervise(
     with contextlib.ExitStack() as stack:
         url = options.url
         unused = [flag_of(name) for name in given_flags(arguments) if name not in _OWN_SETTINGS]
-        if not _is_usable(url, settings.token):
+        if not _is_usable(url, settings):
             url = _start_private_daemon(settings, stack)
         elif unused:
             say(f"using the daemon at {url}, with its own settings in place of {' '.join(unused)}")
@@ -125,11 +126,9 @@ def _supervise(
             say(f"using the daemon at {url}")
 
         tag = os.urandom(8).hex()
-        environ = {**os.environ, "PERFD_URL": url, "PERFD_TAG": tag}
-        if settings.token:
-            environ["PERFD_TOKEN"] = settings.token
+        environ = {**os.environ, "PERFD_URL": url, "PERFD_TAG": tag, **_token_variables(settings)}
         _set_python_path(environ, attach=not (arguments.no_attach or options.disabled))
-        connection = Connection(url, settings.token, _TIMEOUT_SECONDS, max_reply_bytes=1 << 28)
+        connection = Reader(url, settings.token, settings.read_token, _TIMEOUT_SECONDS)
         watcher = Watcher(connection, tag, launch, options.interval, arguments.log)
         launch.start()
         watcher.start()
@@ -145,6 +144,11 @@ def _supervise(
         launch.end(exit_code, ended_at)
     if watcher.problem:
         say(f"the summary may be incomplete: {watcher.problem}")
+
+
+def _token_variables(settings: Settings) -> dict[str, str]:
+    tokens = {"PERFD_TOKEN": settings.token, "PERFD_READ_TOKEN": settings.read_token}
+    return {name: token for name, token in tokens.items() if token}
 
 
 def _report_command(
@@ -209,26 +213,42 @@ def _check_outputs(summary: str | None, log: str | None) -> None:
         raise CommandError("--summary would overwrite --log: give them different files")
 
 
-def _is_usable(url: str, token: str | None) -> bool:
-    problem = None
-    with contextlib.closing(Connection(url, token, _TIMEOUT_SECONDS)) as connection:
+def _is_usable(url: str, settings: Settings) -> bool:
+    try:
+        refusal = _refusal(url, settings)
+    except DaemonError as error:
+        if os.environ.get("PERFD_URL"):
+            say(f"no daemon answers at {url} ({error}); starting a private one")
+        return False
+    if refusal:
+        say(f"the daemon at {url} would refuse this job ({refusal}); starting a private one")
+    return not refusal
+
+
+def _refusal(url: str, settings: Settings) -> str | None:
+    """Return why a daemon would refuse this job's writes or reads. Raise if none answers."""
+    with contextlib.closing(Connection(url, settings.token, _TIMEOUT_SECONDS)) as connection:
         try:
             health = connection.request(HEALTH_PATH)
-        except DaemonError:
-            health = {}
-    if health.get("service") == "perfd":
-        if not health.get("write_problem"):
-            return True
-        problem = f"the daemon at {url} would refuse this job ({health['write_problem']})"
-    elif os.environ.get("PERFD_URL"):
-        problem = f"no daemon answers at {url}"
-    if problem:
-        say(f"{problem}; starting a private one")
-    return False
+        except RefusedError as error:
+            return str(error)
+    if health.get("service") != "perfd":
+        raise DaemonError("what answers is not perfd")
+    if problem := health.get("write_problem"):
+        return str(problem)
+    reader = Reader(url, settings.token, settings.read_token, _TIMEOUT_SECONDS)
+    with contextlib.closing(reader):
+        try:
+            reader.request(f"{RUNS_PATH}?tag=none&ranks=false")
+        except DaemonError as error:
+            return str(error) if needs_token(error) else None
+    return None
 
 
 def _start_private_daemon(settings: Settings, stack: contextlib.ExitStack) -> str:
-    daemon = start_daemon(settings.open_to_itself())
+    if settings.tls_cert or settings.tls_key:  # the trainer may not trust that certificate
+        say("the private daemon ignores PERFD_TLS_CERT and PERFD_TLS_KEY, and uses plain HTTP")
+    daemon = start_daemon(replace(settings, tls_cert=None, tls_key=None).open_to_itself())
     stack.callback(daemon.stop)
     url = daemon.address.local_url
     say(f"live figures are at {url}/metrics")

@@ -34,6 +34,8 @@ def _allow_more_files() -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     settings = settings_from(arguments)
+    if settings.token and settings.token == settings.read_token:
+        raise CommandError("--read-token must differ from --token, or every reader could write")
     logging.basicConfig(level=logging.INFO, format="perfd: %(message)s")
     stop = StopSignals()
 
@@ -42,7 +44,7 @@ def main(arguments: argparse.Namespace) -> int:
     # A large run's views are many short-lived objects, and next to none of them is in a cycle.
     gc.freeze()
     gc.set_threshold(50_000, 10, 10)
-    say(f"version {__version__} is listening on http://{daemon.address}")
+    say(f"version {__version__} is listening on {settings.scheme}://{daemon.address}")
     if settings.token and settings.allow_from:
         say("--allow-from has no effect: with a token set, every write needs it")
     while daemon.is_serving:

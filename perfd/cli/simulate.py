@@ -24,6 +24,10 @@ if TYPE_CHECKING:
 
 _DEFAULT_HOURS = 3
 _HISTORY_INTERVAL_SECONDS = 10.0  # between snapshots: quicker to make, and silent no later
+_ONLY_LIVE = {
+    *("skip", "url", "listen", "token", "allow_from", "peaks", "records"),
+    *("read_token", "tls_cert", "tls_key", "nvml_down_limit"),
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -69,10 +73,7 @@ def _check_combination(arguments: argparse.Namespace) -> None:
     if arguments.history in ("", "-"):
         raise CommandError("--history needs a file's name, since promtool cannot read a pipe")
     if arguments.history is not None:
-        mode, unused = (
-            "--history",
-            given & {"skip", "url", "listen", "token", "allow_from", "peaks", "records"},
-        )
+        mode, unused = "--history", given & _ONLY_LIVE
     elif "hours" in given:
         raise CommandError("--hours needs --history FILE")
     elif "url" in given:
@@ -157,7 +158,7 @@ def _start_daemons(cluster: "Cluster", settings: Settings) -> "OwnDaemons":
     except SettingsError as error:
         raise CommandError(str(error)) from None
     for node, address in daemons.addresses.items():
-        say(f"{node.name} is at http://{address}")
+        say(f"{node.name} is at {settings.scheme}://{address}")
     return daemons
 
 

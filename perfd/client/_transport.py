@@ -52,16 +52,33 @@ class _Plain(http.client.HTTPConnection):
 
 
 class Connection:
-    """A connection to a daemon. Use it from one thread at a time."""
+    """A connection to a daemon. Use it from one thread at a time.
+
+    With `is_own_daemon`, the certificate is not checked. That is for a caller that dials its own
+    daemon on its own machine, at an address that the certificate need not name.
+    """
 
     def __init__(
-        self, url: str, token: str | None, timeout_seconds: float, max_reply_bytes: int = 1 << 20
+        self,
+        url: str,
+        token: str | None,
+        timeout_seconds: float,
+        max_reply_bytes: int = 1 << 20,
+        *,
+        is_own_daemon: bool = False,
     ) -> None:
         parts = urlsplit(url)
-        is_tls = parts.scheme == "https"
-        kind = http.client.HTTPSConnection if is_tls else _Plain
         self.url = url
-        self._http = kind(parts.netloc, timeout=timeout_seconds)
+        self._http: http.client.HTTPConnection = _Plain(parts.netloc, timeout=timeout_seconds)
+        self._closed_errors: tuple[type[OSError], ...] = (ConnectionError,)
+        if parts.scheme == "https":
+            import ssl  # a Python can be built without it
+
+            context = ssl._create_unverified_context() if is_own_daemon else None
+            self._http = http.client.HTTPSConnection(
+                parts.netloc, timeout=timeout_seconds, context=context
+            )
+            self._closed_errors += (ssl.SSLEOFError, ssl.SSLZeroReturnError)
         self._prefix = parts.path
         self._max_reply_bytes = max_reply_bytes
         self._headers = {"Content-Type": "application/json"}
@@ -80,7 +97,7 @@ class Connection:
         try:
             try:
                 status, data = self._exchange(path, body, on_sent)
-            except ConnectionError:
+            except self._closed_errors:
                 if not reused:
                     raise
                 self.close()  # the daemon had closed it; repeating a request is harmless

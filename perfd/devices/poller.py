@@ -36,6 +36,7 @@ class Poller:
         self._clock = clock
         self._latest = (clock(), NodeStatus(problem="the first poll has not ended"))
         self._failures = self._polls_to_skip = 0
+        self._up_at: float | None = None  # the latest good poll, once a GPU has answered
         self._polled = threading.Event()
         self._stopped = threading.Event()
 
@@ -66,12 +67,24 @@ class Poller:
             status = NodeStatus(problem=f"no poll has ended for {age:.0f} s")
         return replace(status, poll_age_seconds=age, xids=self._read_xids())
 
+    def seconds_down(self) -> float | None:
+        """Return how long NVML has been down, or None if it is up or no GPU has ever answered.
+
+        So if a restart of the daemon does not bring the GPUs back, nothing asks for another.
+        """
+        if self._up_at is None or self.status().nvml_up:
+            return None
+        return self._clock() - self._up_at
+
     def poll(self) -> None:
         earlier = status = self._latest[1]
         if self._polls_to_skip:
             self._polls_to_skip -= 1
         else:
             status = self._ask()
+        # NVML also counts as up while its first calls to the GPUs are still stuck.
+        if status.nvml_up and (status.gpus or self._up_at is not None):
+            self._up_at = self._clock()
         self._latest = (self._clock(), status)
         if status.problem and status.problem != earlier.problem:
             _logger.info("no GPU readings: %s", status.problem)

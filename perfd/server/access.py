@@ -1,4 +1,4 @@
-"""Decides who may write, and who may read evidence."""
+"""Decides who may write, who may read, and who may read evidence."""
 
 import contextlib
 import functools
@@ -24,15 +24,29 @@ def _parsed(peer: str) -> tuple[ipaddress.IPv4Address | ipaddress.IPv6Address, b
     return address, address.is_loopback
 
 
+def _carries(authorization: str, token: str | None) -> bool:
+    scheme, _, given = authorization.partition(" ")
+    matches = token is not None and hmac.compare_digest(given.strip().encode(), token.encode())
+    return matches and scheme.lower() == "bearer"
+
+
+def read_refusal(settings: Settings, authorization: str) -> Refusal | None:
+    """Return the reason why a request may not read, if there is one."""
+    tokens = (settings.read_token, settings.token)
+    if settings.read_token is None or any(_carries(authorization, token) for token in tokens):
+        return None
+    problem = "the token is wrong" if authorization else "this daemon needs a token for reads"
+    return Refusal(401, f"{problem}: set PERFD_READ_TOKEN to the daemon's --read-token")
+
+
 def refusal(
     settings: Settings, peer: str, authorization: str, *, is_a_page: bool = False
 ) -> Refusal | None:
     """Why a request may not write. `peer` is the socket's address, never a forwarding header's."""
     if settings.token is not None:
-        scheme, _, token = authorization.partition(" ")
-        matches = hmac.compare_digest(token.strip().encode(), settings.token.encode())
-        if scheme.lower() == "bearer" and matches:
+        if _carries(authorization, settings.token):
             return None
+        token = authorization.partition(" ")[2]
         problem = "the token is wrong" if token else "this daemon needs a token"
         return Refusal(401, f"{problem}: set PERFD_TOKEN in the trainer to the daemon's --token")
 

@@ -25,12 +25,13 @@ from perfd.devices.views import gpu_views
 from perfd.metrics import exposition
 from perfd.metrics.catalog import Scrape
 from perfd.server import _notices, _record_routes, openapi, status_page
+from perfd.server._read_guard import ReadGuard
 from perfd.server._recorder import Recorder
 from perfd.server._scheduler import CooperativeScheduler
 from perfd.server.connections import LINK
 from perfd.server.intake import read_body
 from perfd.server.receiving import SNAPSHOT_RESULTS, Receiver
-from perfd.server.replies import Asked, Ended, Health, Receipt, Runs, as_json
+from perfd.server.replies import Asked, Ended, Health, Liveness, Receipt, Runs, as_json
 from perfd.server.settings import Settings
 
 __all__ = ["LIMITS", "SNAPSHOT_RESULTS", "App", "create_app"]
@@ -219,6 +220,17 @@ def create_app(
         )
         return _json(as_json(health))
 
+    @app.head(protocol.LIVENESS_PATH, include_in_schema=False)
+    @app.get(protocol.LIVENESS_PATH, response_model=Liveness, responses=openapi.LIVENESS_FAILURE)
+    async def get_liveness() -> Response:
+        """200, unless NVML was up and has then been down for --nvml-down-limit."""
+        seconds = poller.seconds_down()
+        liveness = Liveness(nvml_down_seconds=seconds, nvml_problem=poller.status().problem)
+        is_lost = seconds is not None and seconds >= settings.nvml_down_limit
+        return _json(as_json(liveness), 503 if is_lost else 200)
+
+    if settings.read_token is not None:
+        app.add_middleware(ReadGuard, settings=settings)
     _record_routes.add_to(app, recorder, receiver)
     status_page.add_to(app)
     openapi.complete(app)

@@ -20,6 +20,8 @@ from perfd.devices.peaks import PeaksFileError, load_peaks_file
 from perfd.devices.poller import Poller, ReadGpus, ReadXids
 from perfd.devices.rating import PeakResolver
 from perfd.protocol import read_boot_id
+from perfd.server import _tls
+from perfd.server._certificate import Certificate
 from perfd.server._past_runs import load_in_background
 from perfd.server.app import App, create_app
 from perfd.server.connections import ConnectionLimiter
@@ -73,6 +75,7 @@ class Daemon:
             file_peaks = load_peaks_file(settings.peaks) if settings.peaks else {}
         except PeaksFileError as error:
             raise SettingsError(str(error)) from None
+        certificate = Certificate.of(settings)
         self._socket = _listen(settings.listen)
         self.address = Address(*self._socket.getsockname()[:2])
         if settings.peaks:
@@ -90,17 +93,20 @@ class Daemon:
             max_bytes=settings.bytes_for_runs,
         )
         self._writer = None
-        if settings.records:  # with a token, not every user of this machine may read evidence
-            is_private = settings.token is not None
+        if settings.records:  # with a token, not every user of this machine may read them
+            is_private = settings.token is not None or settings.read_token is not None
             self._writer = Writer(Path(settings.records), _logger.warning, is_private=is_private)
         resolver = PeakResolver(file_peaks, read_boot_id())
         app = create_app(settings, ledger, resolver, self._poller, clock, self._writer)
         limiter = ConnectionLimiter(_most_connections(settings), app.refusals, clock)
         self._socket = limiter.pace(self._socket)
+        protocol = limiter.protocol_class()
+        if certificate:
+            protocol = _tls.protocol_class(limiter, certificate)
         self._server = _Server(
             uvicorn.Config(
                 app,
-                http=limiter.protocol_class(),
+                http=protocol,
                 loop="asyncio",
                 log_config=None,
                 log_level="error",

@@ -7,7 +7,8 @@ from fastapi import FastAPI
 from pydantic import TypeAdapter
 
 from perfd.protocol import Ending, Snapshot
-from perfd.server.replies import Problem
+from perfd.server._read_guard import OPEN_ROUTES
+from perfd.server.replies import Liveness, Problem
 
 DESCRIPTION = """\
 A trainer posts a snapshot of its **running totals** from a background thread: one at once, one
@@ -76,6 +77,15 @@ STACKS_REFUSALS: dict[int | str, dict[str, Any]] = {
     403: {"model": Problem, "description": "The sender may not read evidence, or it is off."},
 }
 
+LIVENESS_FAILURE: dict[int | str, dict[str, Any]] = {
+    503: {"model": Liveness, "description": "NVML was up, and has stayed down. Restart the daemon."}
+}
+
+_READ_REFUSAL = {
+    "description": "The daemon has a read token, and the request has neither that nor its token.",
+    "content": {"application/json": {"schema": {"$ref": "#/components/schemas/Problem"}}},
+}
+
 
 def complete(app: FastAPI) -> None:
     """Add the token, and the schemas of the bodies that the routes read by themselves."""
@@ -88,10 +98,19 @@ def complete(app: FastAPI) -> None:
         components["schemas"].update(schema.pop("$defs"), Snapshot=schema)
         components["schemas"]["Ending"] = TypeAdapter(Ending).json_schema()
         components["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        _mark_guarded_routes(document)
         _drop_unused_schemas(document)
         return document
 
     app.openapi = openapi  # type: ignore[method-assign]
+
+
+def _mark_guarded_routes(document: dict[str, Any]) -> None:
+    for path, operations in document["paths"].items():
+        for method, operation in operations.items():
+            if (method.upper(), path) not in OPEN_ROUTES:
+                operation["security"] = [{}, {"token": []}]
+                operation["responses"].setdefault("401", _READ_REFUSAL)
 
 
 def _drop_unused_schemas(document: dict[str, Any]) -> None:

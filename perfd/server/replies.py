@@ -80,13 +80,21 @@ class Health:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Liveness:
+    nvml_down_seconds: float | None = described(
+        "How long NVML has been down. It is null if NVML is up, or if no GPU has ever answered."
+    )
+    nvml_problem: str | None = described("Why there are no GPU readings.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Problem:
     detail: str = described("What is wrong.")
     field: str | None = described("The first field at fault, such as `total.tokens`.", None)
     limit: str | None = described("The limit that was passed, as in the metrics.", None)
 
 
-Reply = Asked | Ended | Health | Problem | Receipt | Records | Runs
+Reply = Asked | Ended | Health | Liveness | Problem | Receipt | Records | Runs
 
 
 @functools.cache

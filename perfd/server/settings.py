@@ -16,6 +16,8 @@ Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
 # The daemon itself, its expired processes, and the buffers of its connections.
 _RESERVED_BYTES = 128 * 2**20
+# A rank is estimated at 56 KiB. With OpenSSL 3.0, TLS adds 22 KiB to its connection.
+_SHARE_WITH_TLS = 0.7
 
 
 class SettingsError(ValueError):
@@ -31,9 +33,13 @@ class Address(NamedTuple):
 
     @property
     def local_url(self) -> str:
+        """The URL of a daemon without TLS that listens here, for a process on its machine."""
+        return f"http://{self.local}"
+
+    @property
+    def local(self) -> "Address":
         """Where a process on the same machine finds a daemon that listens here."""
-        host = "127.0.0.1" if self.host in ("0.0.0.0", "::") else self.host
-        return f"http://{Address(host, self.port)}"
+        return Address("127.0.0.1" if self.host in ("0.0.0.0", "::") else self.host, self.port)
 
 
 def _address(text: str) -> Address:
@@ -73,6 +79,12 @@ def _folder(text: str) -> str:
     return os.path.expanduser(text)
 
 
+def _file(text: str) -> str:
+    if not text.strip():
+        raise ValueError("must be the path of a file")
+    return os.path.expanduser(text)
+
+
 def _networks(text: str) -> tuple[Network, ...]:
     try:
         parts = text.replace(",", " ").split()
@@ -106,6 +118,9 @@ class Settings:
         Limits.expire_after, "how long a rank is kept after its last snapshot"
     )
     poll_interval: float = _duration(2.0, "time between NVML polls")
+    nvml_down_limit: float = _duration(
+        300.0, "/livez fails if NVML was up and has then been down for this long"
+    )
     no_gpu_metrics: bool = _setting(
         False, parse_switch, None, "leave GPU series to another exporter; peaks are still detected"
     )
@@ -127,6 +142,15 @@ class Settings:
     allow_from: tuple[Network, ...] = _setting(
         (), _networks, "CIDR", "without a token, also take writes from here; may be repeated"
     )
+    read_token: str | None = _setting(
+        None, parse_token, "TOKEN", "require this token, or --token, for every read"
+    )
+    tls_cert: str | None = _setting(None, _file, "FILE", "serve HTTPS with this PEM certificate")
+    tls_key: str | None = _setting(None, _file, "FILE", "the private key of --tls-cert")
+
+    @property
+    def scheme(self) -> str:
+        return "https" if self.tls_cert else "http"
 
     @property
     def limits(self) -> Limits:
@@ -135,7 +159,10 @@ class Settings:
     @property
     def bytes_for_runs(self) -> int | None:
         """The part of `max_memory` that runs may take. A very small limit still allows a few."""
-        return self.max_memory and max(self.max_memory - _RESERVED_BYTES, self.max_memory // 8)
+        if not self.max_memory:
+            return None
+        size = max(self.max_memory - _RESERVED_BYTES, self.max_memory // 8)
+        return int(size * _SHARE_WITH_TLS) if self.tls_cert else size
 
     def open_to_itself(self) -> "Settings":
         """A trainer beside the daemon writes from the address that it dials."""

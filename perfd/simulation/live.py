@@ -60,7 +60,8 @@ class OwnDaemons:
         daemon = Daemon(settings, read_gpus=partial(_read_gpus, node), read_xids=node.read_xids)
         daemon.start()
         self.addresses[node] = daemon.address
-        connection = Connection(daemon.address.local_url, settings.token, TIMEOUT_SECONDS)
+        url = f"{settings.scheme}://{daemon.address.local}"
+        connection = Connection(url, settings.token, TIMEOUT_SECONDS, is_own_daemon=True)
         self._running[node] = daemon, connection
 
     def _stop(self, node: Node) -> None:

@@ -238,6 +238,23 @@ def test_with_a_token_the_page_asks_for_it_before_it_shows_evidence(page, serve)
     assert (page.when(".stack li"), page.texts("#token")) == (["attend:7 in attend"], [])
 
 
+def test_with_a_read_token_the_page_asks_for_it_before_it_shows_anything(page, serve):
+    def enter(token):
+        page.js(f"token.querySelector('input').value = '{token}'; token.requestSubmit()")
+
+    daemon = serve("--token", "writer", "--read-token", "reader")
+    daemon.post(crashed("job", "attend"), Authorization="Bearer writer")
+    assert "needs a token" in page.open(daemon.address).when("#token")[0]
+    assert (page.texts("main *"), page.texts("#offline")) == ([], [])
+    enter("mistaken")
+    wait_for(lambda: "That token is wrong" in page.texts("#token")[0])
+    enter("reader")
+    assert page.figures()["MFU"] == "40.0%"
+    assert "to see the evidence" in page.texts("#token")[0]
+    assert "attend" not in page.texts("main")[0]
+    assert all("401" in entry["message"] for entry in page.driver.get_log("browser"))
+
+
 def test_an_unknown_mfu_is_absent_with_its_reason(page, serve):
     post((daemon := serve()).address, snapshot("job", 10, device_name="Acme 9000"))
     assert list(page.open(daemon.address).figures().values())[:2] == [DASH, "4.1K"]

@@ -104,10 +104,9 @@ class Served:
     def wait_until_listening(self):
         def announced():
             assert self.process.poll() is None, self.log
-            return re.search(r"listening on http://(\S+)\n", self.log)
+            return re.search(r"listening on (https?://(\S+))\n", self.log)
 
-        self.address = wait_for(announced)[1]
-        self.url = f"http://{self.address}"
+        self.url, self.address = wait_for(announced).groups()
         self.env = {"PERFD_URL": self.url, "PERFD_INTERVAL": "0.1", "PERFD_STRICT": "1"}
         return self
 

@@ -16,7 +16,7 @@ const addressOf = (key, value) => `#${new URLSearchParams({ [key]: value })}`;
 async function get(path, query = {}) {
   const options = { headers, cache: "no-store", signal: AbortSignal.timeout(TIMEOUT_MS) };
   const reply = await fetch(`api/v1/${path}?${new URLSearchParams(query)}`, options);
-  if (!reply.ok) throw new Error(`HTTP ${reply.status}`);
+  if (!reply.ok) throw Object.assign(new Error(`HTTP ${reply.status}`), { status: reply.status });
   return reply.json();
 }
 
@@ -147,6 +147,18 @@ function emptyCard(hasPast) {
   return card("empty", "No run is reporting now", element("details", "", element("summary", "", "How to start one"), steps));
 }
 
+function askForToken(prompt) {
+  tokenForm.hidden = !prompt;
+  tokenForm.querySelector("span").textContent = prompt || "";
+}
+
+// The daemon has a read token, and this tab does not have it.
+function lock() {
+  [seen, offline.hidden, search.hidden] = [null, true, true];
+  patch(document.querySelector("main"), []);
+  askForToken(headers.Authorization ? "That token is wrong. Enter the daemon's read token:" : "This daemon needs a token. Enter its read token:");
+}
+
 function draw() {
   if (!seen) return;
   const { isHome, answer, records, run } = seen;
@@ -168,21 +180,25 @@ function draw() {
   patch(document.querySelector("main"), [...cards, Boolean(shown) && glossary()].filter(Boolean));
   search.hidden = !isHome || (answer.runs.length < 2 && records.past.length < 2);
   if (search.hidden) search.value = "";
-  tokenForm.hidden = !(run ? (run.live ?? run).absent.evidence : answer.runs.some((each) => each.absent.evidence));
+  const lacksEvidence = run ? (run.live ?? run).absent.evidence : answer.runs.some((each) => each.absent.evidence);
+  askForToken(lacksEvidence && "If this daemon has a token for writes, enter it to see the evidence:");
   document.getElementById("simulated").hidden = !answer.simulated;
   document.title = `${offline.hidden ? "" : "(offline) "}${isHome || !run ? "" : `${printable(run.run)} · `}perfd`;
 }
 
 async function refresh() {
+  const sent = headers;
   try {
     const loaded = await load(location.hash);
     if (loaded.address !== location.hash) return; // the reader has moved on
     if (seen && seen.address !== loaded.address) scrollTo(0, 0);
     [seen, offline.hidden] = [loaded, true];
   } catch (error) {
+    if (sent !== headers) return; // a new token is being tried
     const since = seen ? ` This page shows how things were at ${clockTime(seen.loadedAt)}.` : "";
     offline.textContent = `The daemon does not answer (${error.message}).${since}`;
     offline.hidden = false;
+    if (error.status === 401) lock();
   }
   document.body.classList.toggle("stale", !offline.hidden);
   draw();
