@@ -3,20 +3,23 @@
 #
 #   sbatch train.sbatch train.py [ARGUMENTS]
 #
-# Where the nodes run perfd already, a job needs only PERFD_RUN and the last srun.
+# Where the nodes run perfd already, a job needs only PERFD_RUN, `cpus` and the last srun.
 #SBATCH --job-name=train
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
+# A node's one task is torchrun with all of its ranks and their loaders: here, 4 CPUs for each GPU.
+#SBATCH --cpus-per-task=32
 set -u
 
 export PERFD_RUN=$SLURM_JOB_NAME-$SLURM_JOB_ID # a requeue keeps it
 port=$((20000 + SLURM_JOB_ID % 5000))          # jobs may share a node
 export PERFD_URL=http://127.0.0.1:$port
+cpus=--cpus-per-task=$SLURM_CPUS_PER_TASK      # Slurm 22.05 and 23.02 do not pass it on to srun
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 
 # After a cancel, the daemons stay for a last scrape. Slurm kills them after KillWait (30 s).
-srun --overlap perfd serve --listen "0.0.0.0:$port" --linger 25 --max-memory 512Mi &
+srun --overlap "$cpus" perfd serve --listen "0.0.0.0:$port" --linger 25 --max-memory 512Mi &
 
 # Prometheus finds the daemons through file_sd_configs on this folder.
 targets=${TARGETS_FOLDER:-$HOME/perfd-targets}/$SLURM_JOB_ID.yaml
@@ -28,7 +31,7 @@ printf -- "- targets: ['%s:$port']\n" "${nodes[@]}" >"$targets"
 srun --overlap timeout 60 bash -c "until : </dev/tcp/127.0.0.1/$port; do sleep 1; done 2>/dev/null"
 
 # `perfd run` tells the daemon of a cancel or a failure. Slurm signals torchrun by itself.
-srun --overlap perfd run --no-forward-signals -- \
+srun --overlap "$cpus" perfd run --no-forward-signals -- \
   torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${RANKS_PER_NODE:-gpu}" \
   --rdzv-backend c10d --rdzv-endpoint "${nodes[0]}:$((port + 5000))" --rdzv-id "$SLURM_JOB_ID" "$@"
 status=$?

@@ -1,5 +1,6 @@
 """The systemd unit and the shell scripts, by their own checkers."""
 
+import os
 import re
 import sys
 from pathlib import Path
@@ -43,10 +44,26 @@ def test_the_unit_keeps_records_in_its_state_folder():
 
 def test_the_slurm_job_limits_its_daemons_and_passes_no_signal_on():
     script = (DEPLOY / "slurm/train.sbatch").read_text()
-    commands = re.findall(r"^srun --overlap perfd (.*) [&\\]$", script, re.M)
+    commands = re.findall(r"^srun --overlap \S+ perfd (.*) [&\\]$", script, re.M)
     serve, supervise = (_build_parser().parse_args(command.split()) for command in commands)
     assert (serve.max_memory, 15 < serve.linger < 30) == ("512Mi", True)  # a scrape, and KillWait
     assert supervise.no_forward_signals
+
+
+def test_the_slurm_job_asks_for_cpus_and_passes_them_to_its_steps(tmp_path):
+    script, log = DEPLOY / "slurm/train.sbatch", tmp_path / "steps"
+    asked = dict(re.findall(r"^#SBATCH --([\w-]+)=(.*)", script.read_text(), re.M))
+    assert int(asked["cpus-per-task"]) >= 2 * int(asked["gpus-per-node"])
+    stubs = {"srun": f'echo "$*" >>{log}', "scontrol": "echo node1", "scancel": "", "sleep": ""}
+    for name, code in stubs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{code}\n")
+        (tmp_path / name).chmod(0o755)
+    job = {f"SLURM_JOB_{name}": 1 for name in ("NAME", "ID", "NODELIST", "NUM_NODES")}
+    paths = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "TARGETS_FOLDER": tmp_path}
+    result = run(["bash", script, "train.py"], job | paths | {"SLURM_CPUS_PER_TASK": 12})
+    assert (result.returncode, result.stderr) == (0, "")
+    steps = re.findall(r"--cpus-per-task=(\d+) perfd (\w+)", log.read_text())
+    assert sorted(steps) == [("12", "run"), ("12", "serve")]
 
 
 def test_shellcheck_accepts_the_scripts():
