@@ -11,9 +11,10 @@ export PATH := $(BIN):$(PATH)
 TRAINERS ?= build/trainers
 
 WEB := tests/grafana/web
+CHART := deploy/helm/perfd
 
 .PHONY: demo test test-gpu test-image test-trainers sweep bench bench-findings lint docs \
-  dashboards preview screenshots clean
+  dashboards chart-files preview screenshots clean
 
 demo: $(VENV)/installed
 	@ranks=$$($(BIN)/python -c 'import torch; print(torch.cuda.device_count() or 2)'); set -x; \
@@ -66,6 +67,13 @@ docs: $(VENV)/installed
 dashboards: $(VENV)/installed
 	$(BIN)/python -m tools.rules > grafana/rules/perfd.yaml
 	$(BIN)/python -m tools.dashboards grafana/dashboards
+	$(MAKE) chart-files
+
+# The chart holds copies and not a link, so that it also works where it is copied to.
+chart-files:
+	rm -rf $(CHART)/grafana
+	mkdir $(CHART)/grafana
+	cp -R grafana/dashboards grafana/dashboards-with-rules grafana/rules $(CHART)/grafana
 
 preview: dashboards
 	@sh tests/support/get-prometheus.sh $(BIN)

@@ -51,6 +51,7 @@ def api_server(folder):
             *(f"--service-account-key-file={key}", f"--service-account-signing-key-file={key}"),
             *("--service-account-issuer=https://127.0.0.1", f"--token-auth-file={tokens}"),
             "--endpoint-reconciler-type=none",
+            "--allow-privileged=true",  # as on GKE, whose values file needs it
             "--disable-admission-plugins=ServiceAccount",  # no controller makes the accounts
         )
         wait_for(lambda: run(["kubectl", "get", "namespace", "default"], env).returncode == 0, 90)

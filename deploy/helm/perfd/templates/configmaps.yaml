@@ -17,12 +17,16 @@ metadata:
   {{- include "perfd.metadata" (dict "root" . "suffix" "-rules" "labels" .Values.rulesConfigMap.labels) | nindent 2 }}
 data:
   perfd.yaml: |
-    {{- .Files.Get "grafana/rules/perfd.yaml" | trim | nindent 4 }}
+    {{- include "perfd.rules" . | nindent 4 }}
 {{- end }}
 
 {{- if .Values.dashboards.enabled }}
-{{- range $path, $_ := .Files.Glob "grafana/dashboards/*.json" }}
-{{- $suffix := base $path | trimPrefix "perfd" | trimSuffix ".json" | printf "-dashboard%s" }}
+{{- $folder := include "perfd.dashboardFolder" . }}
+{{- /* Both sets have the same names, so each shows what the other lacks. */}}
+{{- $names := list }}
+{{- range $path, $_ := .Files.Glob "grafana/dashboards*/*.json" }}{{ $names = append $names (base $path) }}{{ end }}
+{{- range $name := $names | uniq | default (list "*.json") }}
+{{- $suffix := $name | trimPrefix "perfd" | trimSuffix ".json" | printf "-dashboard%s" }}
 {{- $settings := $.Values.dashboards }}
 ---
 apiVersion: v1
@@ -32,7 +36,7 @@ metadata:
   annotations:
     {{- include "perfd.strings" $settings.annotations | nindent 4 }}
 data:
-  {{ base $path }}: |
-    {{- $.Files.Get $path | trim | nindent 4 }}
+  {{ $name }}: |
+    {{- include "perfd.file" (dict "root" $ "path" (printf "%s/%s" $folder $name)) | nindent 4 }}
 {{- end }}
 {{- end }}

@@ -1,3 +1,6 @@
+{{- $tlsSecret := (.Values.tls).existingSecret }}
+{{- if and (.Values.tls).serverName (not $tlsSecret) }}{{ fail "tls.serverName needs tls.existingSecret" }}{{ end }}
+{{- $scheme := empty $tlsSecret | ternary "" ", scheme: HTTPS" -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -14,8 +17,8 @@ spec:
       labels:
         {{- include "perfd.selector" . | nindent 8 }}
       annotations:
-        # The daemon reads these two at start, so a change must restart it.
-        checksum/settings: {{ print .Values.token.value (include "perfd.peaks" .) | sha256sum }}
+        # The daemon reads these at start, so a change must restart it.
+        checksum/settings: {{ print .Values.token.value (include "perfd.peaks" .) ((.Values.readToken).value | default "") | sha256sum }}
         {{- with .Values.podAnnotations }}{{ include "perfd.strings" . | nindent 8 }}{{ end }}
     spec:
       automountServiceAccountToken: false
@@ -29,8 +32,7 @@ spec:
       nodeSelector:
         {{- include "perfd.strings" .Values.nodeSelector | nindent 8 }}
       securityContext:
-        runAsNonRoot: true
-        seccompProfile: { type: RuntimeDefault }
+        {{- include "perfd.podSecurityContext" . | nindent 8 }}
       containers:
         - name: perfd
           {{- $repository := required "set image.repository to where you pushed perfd's image" .Values.image.repository }}
@@ -42,11 +44,20 @@ spec:
             {{- if .Values.peaks }}
             - --peaks=/etc/perfd/peaks.toml
             {{- end }}
+            {{- if $tlsSecret }}
+            - --tls-cert=/etc/perfd-tls/tls.crt
+            - --tls-key=/etc/perfd-tls/tls.key
+            {{- end }}
             {{- with .Values.args }}{{ toYaml . | nindent 12 }}{{ end }}
           env:
             - name: PERFD_TOKEN
               valueFrom:
                 secretKeyRef: { name: {{ include "perfd.secretName" . | quote }}, key: token }
+            {{- with include "perfd.readSecretName" . }}
+            - name: PERFD_READ_TOKEN
+              valueFrom:
+                secretKeyRef: { name: {{ quote . }}, key: token }
+            {{- end }}
             {{- with dig "limits" "memory" "" (.Values.resources | default dict) }}
             - { name: PERFD_MAX_MEMORY, value: {{ quote . }} }
             {{- end }}
@@ -54,30 +65,35 @@ spec:
           ports:
             - { name: http, containerPort: {{ .Values.port }}, hostPort: {{ .Values.port }} }
           readinessProbe:
-            httpGet: { path: /healthz, port: http }
+            httpGet: { path: /healthz, port: http{{ $scheme }} }
             timeoutSeconds: 5
           livenessProbe:
-            httpGet: { path: /healthz, port: http }
+            httpGet: { path: {{ if .Values.restartOnNvmlLoss }}/livez{{ else }}/healthz{{ end }}, port: http{{ $scheme }} }
             initialDelaySeconds: 15
             periodSeconds: 30
             timeoutSeconds: 10
           resources:
             {{- toYaml .Values.resources | nindent 12 }}
           securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: { drop: [ALL] }
-          {{- if or .Values.peaks .Values.volumeMounts }}
+            {{- include "perfd.securityContext" . | nindent 12 }}
+          {{- if or .Values.peaks $tlsSecret .Values.volumeMounts }}
           volumeMounts:
             {{- if .Values.peaks }}
             - { name: peaks, mountPath: /etc/perfd, readOnly: true }
             {{- end }}
+            {{- if $tlsSecret }}
+            # Without a subPath, so that a renewed certificate reaches the running daemon.
+            - { name: perfd-tls, mountPath: /etc/perfd-tls, readOnly: true }
+            {{- end }}
             {{- with .Values.volumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
           {{- end }}
-      {{- if or .Values.peaks .Values.volumes }}
+      {{- if or .Values.peaks $tlsSecret .Values.volumes }}
       volumes:
         {{- if .Values.peaks }}
         - { name: peaks, configMap: { name: {{ include "perfd.name" . }}-peaks } }
+        {{- end }}
+        {{- with $tlsSecret }}
+        - { name: perfd-tls, secret: { secretName: {{ quote . }} } }
         {{- end }}
         {{- with .Values.volumes }}{{ toYaml . | nindent 8 }}{{ end }}
       {{- end }}

@@ -12,6 +12,22 @@ spec:
   podMetricsEndpoints:
     - port: http
       interval: {{ .Values.podMonitor.interval }}
+      {{- with (.Values.tls).existingSecret }}
+      scheme: https
+      tlsConfig:
+        {{- if $.Values.podMonitor.tlsConfig }}
+        {{- toYaml $.Values.podMonitor.tlsConfig | nindent 8 }}
+        {{- else }}
+        ca:
+          secret: { name: {{ quote . }}, key: ca.crt }
+        serverName: {{ required "Prometheus dials each pod's IP address, so set tls.serverName to a DNS name in the certificate, or set podMonitor.tlsConfig" $.Values.tls.serverName | quote }}
+        {{- end }}
+      {{- end }}
+      {{- with include "perfd.readSecretName" . }}
+      authorization:
+        type: Bearer
+        credentials: { name: {{ quote . }}, key: token }
+      {{- end }}
       # A node's series carry its name, and go on when its pod is replaced.
       relabelings:
         - { action: replace, sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: instance }
@@ -25,5 +41,5 @@ kind: PrometheusRule
 metadata:
   {{- include "perfd.metadata" (dict "root" . "labels" .Values.prometheusRule.labels) | nindent 2 }}
 spec:
-  {{- .Files.Get "grafana/rules/perfd.yaml" | trim | nindent 2 }}
+  {{- include "perfd.rules" . | nindent 2 }}
 {{- end }}
