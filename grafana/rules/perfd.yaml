@@ -280,6 +280,14 @@ groups:
             )
           ) >= 0.3
 
+      - record: run_rank:perfd_behind:info
+        expr: |
+          group by (run, rank) (
+            perfd_rank_step == on (run) group_left () (
+              min by (run) (perfd_rank_step) and on (run) perfd_run_state{state="stalled"} == 1
+            )
+          )
+
       # In a stall, the ranks that are gone or silent. Failing those, a minority that is behind.
       # A node that the run went on without is no cause.
       - record: run_rank:perfd_hung:info
@@ -297,12 +305,8 @@ groups:
               and on (run) run:perfd_coverage:ratio < 1
               unless on (run) max_over_time(perfd_local_ended_devices[30m]) > 0
             )
-            or on (run) group by (run, rank) (
-              (perfd_rank_step == on (run) group_left () min by (run) (perfd_rank_step))
-              and on (run) 2 * count by (run) (
-                perfd_rank_step == on (run) group_left () min by (run) (perfd_rank_step)
-              ) <= count by (run) (perfd_rank_step)
-            )
+            or on (run) run_rank:perfd_behind:info
+            and on (run) 2 * count by (run) (run_rank:perfd_behind:info) <= count by (run) (perfd_rank_step)
           )
           and on (run) (perfd_run_state{state="stalled"} == 1)
           unless on (run) perfd_run_state{state=~"running|paused|failed"} == 1
@@ -370,14 +374,18 @@ groups:
           or on (run) topk by (run) (1, last_over_time(run:perfd_labels:timestamp_seconds[2h])) ^ 0
           or on (run) group by (run) (last_over_time(run:perfd_state:code[2h]))
 
-      # A daemon that had live ranks, and no longer answers. A later attempt of the run ends this.
+      # When a daemon with live ranks last answered, if it no longer does. This ends once the run has
+      # been whole without it.
       - record: instance_run:perfd_lost:timestamp_seconds
         expr: |
           max by (run, instance) (
             max_over_time(timestamp(perfd_local_devices)[30m:30s])
             and last_over_time(perfd_local_devices[30m]) > 0
             unless on (instance) perfd_build_info
-          ) > on (run) group_left () max by (run) (last_over_time(perfd_run_start_time_seconds[30m])) - 60
+          ) > on (run) group_left () (
+            max_over_time(timestamp(run:perfd_whole:info)[30m:30s]) - 60
+            or 0 * group by (run) (last_over_time(perfd_local_devices[30m]))
+          )
 
       # The findings, and the ranks that have failed.
       - record: run_rank_kind:perfd_suspect:info
@@ -1086,10 +1094,71 @@ groups:
   - name: perfd-dashboards
     interval: 30s
     rules:
+      # A part of the rates below.
+      - record: run_phase:perfd_seconds:increase2m
+        expr: |
+          sum by (run, phase) (increase(perfd_local_phase_seconds_total[120s]))
+
+      # A part of the rates below.
+      - record: run_activity:perfd_seconds:increase2m
+        expr: |
+          sum by (run, activity) (increase(perfd_local_device_seconds_total[120s]))
+
+      # A part of the rates below.
+      - record: run:perfd_window_size:devices
+        expr: |
+          sum by (run) ((max_over_time(perfd_local_devices[120s]) > 0))
+
+      # A part of the rates below.
+      - record: run:perfd_hardware_flops:increase2m
+        expr: |
+          sum by (run) (increase(perfd_local_model_flops_total[120s]) +
+          increase(perfd_local_padding_flops_total[120s]) + increase(perfd_local_recompute_flops_total[120s]))
+
+      # A part of the rates below.
+      - record: run:perfd_device_seconds:increase2m
+        expr: |
+          sum by (run) (increase(perfd_local_all_device_seconds_total[120s]))
+
+      # A part of the rates below.
+      - record: run_cause:perfd_pause_seconds:increase2m
+        expr: |
+          sum by (run, cause) (label_replace(max by (run, activity)
+          (increase(perfd_local_device_seconds_total{activity=~"eval|checkpoint|other"}[120s]) / ignoring
+          (activity) group_left () (max_over_time(perfd_local_devices[120s]) > 0)) * on (run) group_left ()
+          run:perfd_window_size:devices, "cause", "$1", "activity", "(.+)"))
+
+      # A part of the rates below.
+      - record: run_cause:perfd_stall_seconds:increase2m
+        expr: |
+          label_replace(min by (run) (sum without (activity)
+          (increase(perfd_local_device_seconds_total{activity=~"stalled"}[120s])) /
+          (max_over_time(perfd_local_devices[120s]) > 0) and perfd_local_devices) *
+          run:perfd_window_size:devices, "cause", "stalled", "", "")
+
+      # A part of the rates below.
+      - record: run_cause:perfd_transfer_seconds:increase2m
+        expr: |
+          label_replace(min by (run) (sum without (phase)
+          (increase(perfd_local_phase_seconds_total{phase="communication"}[120s]) or
+          -increase(perfd_local_waiting_seconds_total[120s]) and ignoring (phase)
+          increase(perfd_local_phase_seconds_total{phase="communication"}[120s])) / (sum without (phase)
+          (increase(perfd_local_phase_seconds_total[120s])) > 0)) * sum by (run)
+          (run_phase:perfd_seconds:increase2m{phase!=""}), "cause", "communication", "", "")
+
+      # A part of the rates below.
+      - record: run_cause:perfd_computing:info
+        expr: |
+          (label_replace(sum by (run) (increase(perfd_local_capacity_flops_total[120s])) > 0 and on (run)
+          run_phase:perfd_seconds:increase2m{phase=~"forward|backward"}, "cause", "kernels", "", "") or on
+          (run) label_replace(sum by (run) (increase(perfd_local_capacity_flops_total[120s])) > 0, "cause",
+          "untimed", "", "") or on (run) label_replace(run:perfd_device_seconds:increase2m, "cause",
+          "no_flops", "", "")) ^ 0
+
       # Devices that the run holds, start-up included.
       - record: run:perfd_used:devices
         expr: |
-          (sum by (run) (increase(perfd_local_all_device_seconds_total[120s]))) / 120
+          (run:perfd_device_seconds:increase2m) / 120
 
       # Model FLOP/s.
       - record: run:perfd_model:flops
@@ -1099,9 +1168,7 @@ groups:
       # The same with padding and recomputation.
       - record: run:perfd_hardware:flops
         expr: |
-          (sum by (run) (increase(perfd_local_model_flops_total[120s]) +
-          increase(perfd_local_padding_flops_total[120s]) +
-          increase(perfd_local_recompute_flops_total[120s]))) / 120
+          (run:perfd_hardware_flops:increase2m) / 120
 
       # The peak FLOP/s that those are divided by.
       - record: run:perfd_capacity:flops
@@ -1111,66 +1178,32 @@ groups:
       # Devices by what they did after start-up. The cause that computes includes the FLOPs' time.
       - record: run_cause:perfd_time:devices
         expr: |
-          (sum by (run, cause) (label_replace(max by (run, activity)
-          (increase(perfd_local_device_seconds_total{activity=~"eval|checkpoint|other"}[120s]) / ignoring
-          (activity) group_left () (max_over_time(perfd_local_devices[120s]) > 0)) * on (run) group_left ()
-          sum by (run) ((max_over_time(perfd_local_devices[120s]) > 0)), "cause", "$1", "activity", "(.+)") or
-          label_replace(min by (run) (sum without (activity)
-          (increase(perfd_local_device_seconds_total{activity=~"stalled"}[120s])) /
-          (max_over_time(perfd_local_devices[120s]) > 0) and perfd_local_devices) * sum by (run)
-          ((max_over_time(perfd_local_devices[120s]) > 0)), "cause", "stalled", "", "") or sum by (run, cause)
-          (label_replace(increase(perfd_local_phase_seconds_total{phase!~"forward|backward|communication"}[120s])
-          unless (increase(perfd_local_phase_seconds_total{phase="rest"}[120s]) unless on (run)
-          increase(perfd_local_phase_seconds_total{phase=~"forward|backward"}[120s])), "cause", "$1", "phase",
-          "(.+)")) or label_replace(increase(perfd_local_device_seconds_total{activity=~"data"}[120s]) unless
-          on (run, instance) increase(perfd_local_phase_seconds_total[120s]), "cause", "$1", "activity",
-          "(.+)") or label_replace(min by (run) (sum without (phase)
-          (increase(perfd_local_phase_seconds_total{phase="communication"}[120s]) or
-          -increase(perfd_local_waiting_seconds_total[120s]) and ignoring (phase)
-          increase(perfd_local_phase_seconds_total{phase="communication"}[120s])) / (sum without (phase)
-          (increase(perfd_local_phase_seconds_total[120s])) > 0)) * sum by (run)
-          (increase(perfd_local_phase_seconds_total[120s])), "cause", "communication", "", "") or
-          label_replace(sum by (run) (increase(perfd_local_phase_seconds_total{phase="communication"}[120s]))
-          - sum by (run) (label_replace(min by (run) (sum without (phase)
-          (increase(perfd_local_phase_seconds_total{phase="communication"}[120s]) or
-          -increase(perfd_local_waiting_seconds_total[120s]) and ignoring (phase)
-          increase(perfd_local_phase_seconds_total{phase="communication"}[120s])) / (sum without (phase)
-          (increase(perfd_local_phase_seconds_total[120s])) > 0)) * sum by (run)
-          (increase(perfd_local_phase_seconds_total[120s])), "term", "0", "", "") or label_replace((max by
-          (run) (sum without (activity)
-          (increase(perfd_local_device_seconds_total{activity=~"eval|checkpoint|other"}[120s])) /
-          (max_over_time(perfd_local_devices[120s]) > 0)) * sum by (run)
-          ((max_over_time(perfd_local_devices[120s]) > 0)) + min by (run) (sum without (activity)
-          (increase(perfd_local_device_seconds_total{activity=~"stalled"}[120s])) /
-          (max_over_time(perfd_local_devices[120s]) > 0) and perfd_local_devices) * sum by (run)
-          ((max_over_time(perfd_local_devices[120s]) > 0)) - sum by (run)
-          (increase(perfd_local_device_seconds_total{activity=~"eval|checkpoint|other|stalled"}[120s]))),
-          "term", "1", "", "")), "cause", "waiting", "", "") or (sum by (run)
-          (increase(perfd_local_phase_seconds_total{phase=~"forward|backward"}[120s])) or sum by (run)
-          (increase(perfd_local_phase_seconds_total{phase="rest"}[120s]) or
-          increase(perfd_local_device_seconds_total{activity=~"step"}[120s]) unless on (run, instance)
-          increase(perfd_local_phase_seconds_total[120s]) or -(max by (run) (sum without (activity)
-          (increase(perfd_local_device_seconds_total{activity=~"eval|checkpoint|other"}[120s])) /
-          (max_over_time(perfd_local_devices[120s]) > 0)) * sum by (run)
-          ((max_over_time(perfd_local_devices[120s]) > 0)) + min by (run) (sum without (activity)
-          (increase(perfd_local_device_seconds_total{activity=~"stalled"}[120s])) /
-          (max_over_time(perfd_local_devices[120s]) > 0) and perfd_local_devices) * sum by (run)
-          ((max_over_time(perfd_local_devices[120s]) > 0)) - sum by (run)
-          (increase(perfd_local_device_seconds_total{activity=~"eval|checkpoint|other|stalled"}[120s])))
-          unless on (run) increase(perfd_local_phase_seconds_total{phase="communication"}[120s]))) * on (run)
-          group_left (cause) (label_replace(sum by (run) (increase(perfd_local_capacity_flops_total[120s])) >
-          0 and on (run) increase(perfd_local_phase_seconds_total{phase=~"forward|backward"}[120s]), "cause",
-          "kernels", "", "") or on (run) label_replace(sum by (run)
-          (increase(perfd_local_capacity_flops_total[120s])) > 0, "cause", "untimed", "", "") or on (run)
-          label_replace(sum by (run) (increase(perfd_local_all_device_seconds_total[120s])), "cause",
-          "no_flops", "", "")) ^ 0)) / 120
+          (sum by (run, cause) (run_cause:perfd_pause_seconds:increase2m or
+          run_cause:perfd_stall_seconds:increase2m or
+          label_replace(run_phase:perfd_seconds:increase2m{phase!~"forward|backward|communication"} unless
+          (run_phase:perfd_seconds:increase2m{phase="rest"} unless on (run)
+          run_phase:perfd_seconds:increase2m{phase=~"forward|backward"}), "cause", "$1", "phase", "(.+)") or
+          label_replace(run_activity:perfd_seconds:increase2m{activity=~"data"} unless on (run)
+          run_phase:perfd_seconds:increase2m{phase!=""}, "cause", "$1", "activity", "(.+)") or
+          run_cause:perfd_transfer_seconds:increase2m or label_replace(sum by (run)
+          (run_phase:perfd_seconds:increase2m{phase="communication"}) - sum by (run)
+          (run_cause:perfd_transfer_seconds:increase2m or (sum by (run)
+          (run_cause:perfd_pause_seconds:increase2m or run_cause:perfd_stall_seconds:increase2m) - sum by
+          (run) (run_activity:perfd_seconds:increase2m{activity=~"eval|checkpoint|other|stalled"}))), "cause",
+          "waiting", "", "") or (sum by (run) (run_phase:perfd_seconds:increase2m{phase=~"forward|backward"})
+          or sum by (run) (run_phase:perfd_seconds:increase2m{phase="rest"} or
+          run_activity:perfd_seconds:increase2m{activity=~"step"} unless on (run)
+          run_phase:perfd_seconds:increase2m{phase!=""} or -(sum by (run)
+          (run_cause:perfd_pause_seconds:increase2m or run_cause:perfd_stall_seconds:increase2m) - sum by
+          (run) (run_activity:perfd_seconds:increase2m{activity=~"eval|checkpoint|other|stalled"})) unless on
+          (run) run_phase:perfd_seconds:increase2m{phase="communication"})) * on (run) group_left (cause)
+          run_cause:perfd_computing:info)) / 120
 
       # The devices that those are divided by.
       - record: run:perfd_after_startup:devices
         expr: |
           (sum by (run)
-          (increase(perfd_local_device_seconds_total{activity=~"step|data|eval|checkpoint|other|stalled"}[120s])))
-          / 120
+          (run_activity:perfd_seconds:increase2m{activity=~"step|data|eval|checkpoint|other|stalled"})) / 120
 
       # FLOP/s by their kind. The cause that computes has minus their sum.
       - record: run_cause:perfd_work:flops
@@ -1178,128 +1211,66 @@ groups:
           (label_replace(label_replace(sum by (run) (increase(perfd_local_model_flops_total[120s])), "cause",
           "model", "", "") or label_replace(sum by (run) (increase(perfd_local_padding_flops_total[120s])),
           "cause", "padding", "", "") or label_replace(sum by (run)
-          (increase(perfd_local_recompute_flops_total[120s])), "cause", "recompute", "", "") or -sum by (run)
-          (increase(perfd_local_model_flops_total[120s]) + increase(perfd_local_padding_flops_total[120s]) +
-          increase(perfd_local_recompute_flops_total[120s])) * on (run) group_left (cause) (label_replace(sum
-          by (run) (increase(perfd_local_capacity_flops_total[120s])) > 0 and on (run)
-          increase(perfd_local_phase_seconds_total{phase=~"forward|backward"}[120s]), "cause", "kernels", "",
-          "") or on (run) label_replace(sum by (run) (increase(perfd_local_capacity_flops_total[120s])) > 0,
-          "cause", "untimed", "", "") or on (run) label_replace(sum by (run)
-          (increase(perfd_local_all_device_seconds_total[120s])), "cause", "no_flops", "", "")) ^ 0, "unit",
-          "flops", "", "")) / 120
+          (increase(perfd_local_recompute_flops_total[120s])), "cause", "recompute", "", "") or
+          -run:perfd_hardware_flops:increase2m * on (run) group_left (cause) run_cause:perfd_computing:info,
+          "unit", "flops", "", "")) / 120
 
       # Devices whose time the run could save, by cause.
       - record: run_cause:perfd_recoverable:devices
         expr: |
-          (sum by (run, cause) (label_replace(max by (run, activity)
-          (increase(perfd_local_device_seconds_total{activity=~"checkpoint"}[120s]) / ignoring (activity)
-          group_left () (max_over_time(perfd_local_devices[120s]) > 0)) * on (run) group_left () sum by (run)
-          ((max_over_time(perfd_local_devices[120s]) > 0)), "cause", "$1", "activity", "(.+)") or
-          label_replace(min by (run) (sum without (activity)
-          (increase(perfd_local_device_seconds_total{activity=~"stalled"}[120s])) /
-          (max_over_time(perfd_local_devices[120s]) > 0) and perfd_local_devices) * sum by (run)
-          ((max_over_time(perfd_local_devices[120s]) > 0)), "cause", "stalled", "", "") or sum by (run, cause)
-          (label_replace(increase(perfd_local_phase_seconds_total{phase=~"data|gc|compile"}[120s]) unless
-          (increase(perfd_local_phase_seconds_total{phase="rest"}[120s]) unless on (run)
-          increase(perfd_local_phase_seconds_total{phase=~"forward|backward"}[120s])), "cause", "$1", "phase",
-          "(.+)")) or label_replace(increase(perfd_local_device_seconds_total{activity=~"data"}[120s]) unless
-          on (run, instance) increase(perfd_local_phase_seconds_total[120s]), "cause", "$1", "activity",
-          "(.+)") or label_replace(sum by (run)
-          (increase(perfd_local_phase_seconds_total{phase="communication"}[120s])) - sum by (run)
-          (label_replace(min by (run) (sum without (phase)
-          (increase(perfd_local_phase_seconds_total{phase="communication"}[120s]) or
-          -increase(perfd_local_waiting_seconds_total[120s]) and ignoring (phase)
-          increase(perfd_local_phase_seconds_total{phase="communication"}[120s])) / (sum without (phase)
-          (increase(perfd_local_phase_seconds_total[120s])) > 0)) * sum by (run)
-          (increase(perfd_local_phase_seconds_total[120s])), "term", "0", "", "") or label_replace((max by
-          (run) (sum without (activity)
-          (increase(perfd_local_device_seconds_total{activity=~"eval|checkpoint|other"}[120s])) /
-          (max_over_time(perfd_local_devices[120s]) > 0)) * sum by (run)
-          ((max_over_time(perfd_local_devices[120s]) > 0)) + min by (run) (sum without (activity)
-          (increase(perfd_local_device_seconds_total{activity=~"stalled"}[120s])) /
-          (max_over_time(perfd_local_devices[120s]) > 0) and perfd_local_devices) * sum by (run)
-          ((max_over_time(perfd_local_devices[120s]) > 0)) - sum by (run)
-          (increase(perfd_local_device_seconds_total{activity=~"eval|checkpoint|other|stalled"}[120s]))),
-          "term", "1", "", "")), "cause", "waiting", "", "") or (sum by (run, cause)
-          (label_replace(increase(perfd_local_phase_seconds_total{phase!~"forward|backward|communication|data|gc|compile"}[120s])
-          unless (increase(perfd_local_phase_seconds_total{phase="rest"}[120s]) unless on (run)
-          increase(perfd_local_phase_seconds_total{phase=~"forward|backward"}[120s])), "cause", "$1", "phase",
-          "(.+)")) or label_replace(min by (run) (sum without (phase)
-          (increase(perfd_local_phase_seconds_total{phase="communication"}[120s]) or
-          -increase(perfd_local_waiting_seconds_total[120s]) and ignoring (phase)
-          increase(perfd_local_phase_seconds_total{phase="communication"}[120s])) / (sum without (phase)
-          (increase(perfd_local_phase_seconds_total[120s])) > 0)) * sum by (run)
-          (increase(perfd_local_phase_seconds_total[120s])), "cause", "communication", "", "")) >= on (run)
-          group_left () 0.2 * sum by (run) (increase(perfd_local_phase_seconds_total[120s])) or
-          (label_replace(sum by (run) (increase(perfd_local_padding_flops_total[120s])) / (sum by (run)
-          (increase(perfd_local_model_flops_total[120s]) + increase(perfd_local_padding_flops_total[120s]) +
-          increase(perfd_local_recompute_flops_total[120s])) > 0), "cause", "padding", "", "") or (1 - ((sum
-          by (run) (increase(perfd_local_model_flops_total[120s]) +
-          increase(perfd_local_padding_flops_total[120s]) + increase(perfd_local_recompute_flops_total[120s]))
-          * sum by (run) ((max_over_time(perfd_local_devices[120s]) > 0)) / sum by (run)
+          (sum by (run, cause) (run_cause:perfd_pause_seconds:increase2m and on (cause)
+          label_replace(vector(1), "cause", "checkpoint", "", "") or run_cause:perfd_stall_seconds:increase2m
+          or label_replace(run_phase:perfd_seconds:increase2m{phase=~"data|gc|compile"} unless
+          (run_phase:perfd_seconds:increase2m{phase="rest"} unless on (run)
+          run_phase:perfd_seconds:increase2m{phase=~"forward|backward"}), "cause", "$1", "phase", "(.+)") or
+          label_replace(run_activity:perfd_seconds:increase2m{activity=~"data"} unless on (run)
+          run_phase:perfd_seconds:increase2m{phase!=""}, "cause", "$1", "activity", "(.+)") or
+          label_replace(sum by (run) (run_phase:perfd_seconds:increase2m{phase="communication"}) - sum by
+          (run) (run_cause:perfd_transfer_seconds:increase2m or (sum by (run)
+          (run_cause:perfd_pause_seconds:increase2m or run_cause:perfd_stall_seconds:increase2m) - sum by
+          (run) (run_activity:perfd_seconds:increase2m{activity=~"eval|checkpoint|other|stalled"}))), "cause",
+          "waiting", "", "") or
+          (label_replace(run_phase:perfd_seconds:increase2m{phase!~"forward|backward|communication|data|gc|compile"}
+          unless (run_phase:perfd_seconds:increase2m{phase="rest"} unless on (run)
+          run_phase:perfd_seconds:increase2m{phase=~"forward|backward"}), "cause", "$1", "phase", "(.+)") or
+          run_cause:perfd_transfer_seconds:increase2m) >= on (run) group_left () 0.2 * sum by (run)
+          (run_phase:perfd_seconds:increase2m{phase!=""}) or (label_replace(sum by (run)
+          (increase(perfd_local_padding_flops_total[120s])) / (run:perfd_hardware_flops:increase2m > 0),
+          "cause", "padding", "", "") or (1 - ((run:perfd_hardware_flops:increase2m * sum by (run)
+          ((max_over_time(perfd_local_devices[120s]) > 0)) / sum by (run)
           (max_over_time(perfd_local_peak_flops_per_second[120s])) > 0) / ((sum by (run)
-          (increase(perfd_local_phase_seconds_total{phase=~"forward|backward"}[120s])) or sum by (run)
-          (increase(perfd_local_phase_seconds_total{phase="rest"}[120s]) or
-          increase(perfd_local_device_seconds_total{activity=~"step"}[120s]) unless on (run, instance)
-          increase(perfd_local_phase_seconds_total[120s]) or -(max by (run) (sum without (activity)
-          (increase(perfd_local_device_seconds_total{activity=~"eval|checkpoint|other"}[120s])) /
-          (max_over_time(perfd_local_devices[120s]) > 0)) * sum by (run)
-          ((max_over_time(perfd_local_devices[120s]) > 0)) + min by (run) (sum without (activity)
-          (increase(perfd_local_device_seconds_total{activity=~"stalled"}[120s])) /
-          (max_over_time(perfd_local_devices[120s]) > 0) and perfd_local_devices) * sum by (run)
-          ((max_over_time(perfd_local_devices[120s]) > 0)) - sum by (run)
-          (increase(perfd_local_device_seconds_total{activity=~"eval|checkpoint|other|stalled"}[120s])))
-          unless on (run) increase(perfd_local_phase_seconds_total{phase="communication"}[120s]))) > 0) < 0.2)
-          / 0.4) * (1 - sum by (run) (increase(perfd_local_padding_flops_total[120s])) / (sum by (run)
-          (increase(perfd_local_model_flops_total[120s]) + increase(perfd_local_padding_flops_total[120s]) +
-          increase(perfd_local_recompute_flops_total[120s])) > 0)) * on (run) group_left (cause)
-          (label_replace(sum by (run) (increase(perfd_local_capacity_flops_total[120s])) > 0 and on (run)
-          increase(perfd_local_phase_seconds_total{phase=~"forward|backward"}[120s]), "cause", "kernels", "",
-          "") or on (run) label_replace(sum by (run) (increase(perfd_local_capacity_flops_total[120s])) > 0,
-          "cause", "untimed", "", "") or on (run) label_replace(sum by (run)
-          (increase(perfd_local_all_device_seconds_total[120s])), "cause", "no_flops", "", "")) ^ 0) * on
-          (run) group_left () (sum by (run)
-          (increase(perfd_local_phase_seconds_total{phase=~"forward|backward"}[120s])) or sum by (run)
-          (increase(perfd_local_phase_seconds_total{phase="rest"}[120s]) or
-          increase(perfd_local_device_seconds_total{activity=~"step"}[120s]) unless on (run, instance)
-          increase(perfd_local_phase_seconds_total[120s]) or -(max by (run) (sum without (activity)
-          (increase(perfd_local_device_seconds_total{activity=~"eval|checkpoint|other"}[120s])) /
-          (max_over_time(perfd_local_devices[120s]) > 0)) * sum by (run)
-          ((max_over_time(perfd_local_devices[120s]) > 0)) + min by (run) (sum without (activity)
-          (increase(perfd_local_device_seconds_total{activity=~"stalled"}[120s])) /
-          (max_over_time(perfd_local_devices[120s]) > 0) and perfd_local_devices) * sum by (run)
-          ((max_over_time(perfd_local_devices[120s]) > 0)) - sum by (run)
-          (increase(perfd_local_device_seconds_total{activity=~"eval|checkpoint|other|stalled"}[120s])))
-          unless on (run) increase(perfd_local_phase_seconds_total{phase="communication"}[120s]))))) / 120
+          (run_phase:perfd_seconds:increase2m{phase=~"forward|backward"}) or sum by (run)
+          (run_phase:perfd_seconds:increase2m{phase="rest"} or
+          run_activity:perfd_seconds:increase2m{activity=~"step"} unless on (run)
+          run_phase:perfd_seconds:increase2m{phase!=""} or -(sum by (run)
+          (run_cause:perfd_pause_seconds:increase2m or run_cause:perfd_stall_seconds:increase2m) - sum by
+          (run) (run_activity:perfd_seconds:increase2m{activity=~"eval|checkpoint|other|stalled"})) unless on
+          (run) run_phase:perfd_seconds:increase2m{phase="communication"})) > 0) < 0.2) / 0.4) * (1 - sum by
+          (run) (increase(perfd_local_padding_flops_total[120s])) / (run:perfd_hardware_flops:increase2m > 0))
+          * on (run) group_left (cause) run_cause:perfd_computing:info) * on (run) group_left () (sum by (run)
+          (run_phase:perfd_seconds:increase2m{phase=~"forward|backward"}) or sum by (run)
+          (run_phase:perfd_seconds:increase2m{phase="rest"} or
+          run_activity:perfd_seconds:increase2m{activity=~"step"} unless on (run)
+          run_phase:perfd_seconds:increase2m{phase!=""} or -(sum by (run)
+          (run_cause:perfd_pause_seconds:increase2m or run_cause:perfd_stall_seconds:increase2m) - sum by
+          (run) (run_activity:perfd_seconds:increase2m{activity=~"eval|checkpoint|other|stalled"})) unless on
+          (run) run_phase:perfd_seconds:increase2m{phase="communication"})))) / 120
 
       # Devices by activity.
       - record: run_cause:perfd_activity:devices
         expr: |
-          (sum by (run, cause) (label_replace(max by (run, activity)
-          (increase(perfd_local_device_seconds_total{activity=~"eval|checkpoint|other"}[120s]) / ignoring
-          (activity) group_left () (max_over_time(perfd_local_devices[120s]) > 0)) * on (run) group_left ()
-          sum by (run) ((max_over_time(perfd_local_devices[120s]) > 0)), "cause", "$1", "activity", "(.+)") or
-          label_replace(min by (run) (sum without (activity)
-          (increase(perfd_local_device_seconds_total{activity=~"stalled"}[120s])) /
-          (max_over_time(perfd_local_devices[120s]) > 0) and perfd_local_devices) * sum by (run)
-          ((max_over_time(perfd_local_devices[120s]) > 0)), "cause", "stalled", "", "") or
-          label_replace(increase(perfd_local_device_seconds_total{activity=~"data|startup"}[120s]), "cause",
-          "$1", "activity", "(.+)") or
-          label_replace(increase(perfd_local_device_seconds_total{activity=~"step"}[120s]) or -(max by (run)
-          (sum without (activity)
-          (increase(perfd_local_device_seconds_total{activity=~"eval|checkpoint|other"}[120s])) /
-          (max_over_time(perfd_local_devices[120s]) > 0)) * sum by (run)
-          ((max_over_time(perfd_local_devices[120s]) > 0)) + min by (run) (sum without (activity)
-          (increase(perfd_local_device_seconds_total{activity=~"stalled"}[120s])) /
-          (max_over_time(perfd_local_devices[120s]) > 0) and perfd_local_devices) * sum by (run)
-          ((max_over_time(perfd_local_devices[120s]) > 0)) - sum by (run)
-          (increase(perfd_local_device_seconds_total{activity=~"eval|checkpoint|other|stalled"}[120s]))),
-          "cause", "step", "", ""))) / 120
+          (sum by (run, cause) (run_cause:perfd_pause_seconds:increase2m or
+          run_cause:perfd_stall_seconds:increase2m or
+          label_replace(run_activity:perfd_seconds:increase2m{activity=~"step|data|startup"}, "cause", "$1",
+          "activity", "(.+)") or label_replace(-(sum by (run) (run_cause:perfd_pause_seconds:increase2m or
+          run_cause:perfd_stall_seconds:increase2m) - sum by (run)
+          (run_activity:perfd_seconds:increase2m{activity=~"eval|checkpoint|other|stalled"})), "cause",
+          "step", "", ""))) / 120
 
       # Devices by the phase of the step.
       - record: run_phase:perfd_time:devices
         expr: |
-          (sum by (run, phase) (increase(perfd_local_phase_seconds_total[120s]))) / 120
+          (run_phase:perfd_seconds:increase2m{phase!=""}) / 120
 
       # The daemons of each run's last attempt.
       - record: instance_run:perfd_last_attempt:timestamp_seconds
@@ -1408,15 +1379,11 @@ groups:
       # Each finding of a run, with its place.
       - record: run_kind_node:perfd_finding:info
         expr: |
-          group by (run, kind, rank, node, gpu) (run_rank_kind:perfd_suspect:info * on (run, rank) group_left
-          (node, gpu) ((topk by (run, rank) (1, label_replace(perfd_rank_info * on (run, instance) group_left
-          () max by (run, instance) (perfd_run_start_time_seconds), "node", "$1", "host", "(.+)")) * on (uuid)
-          group_left (node, gpu) topk by (uuid) (1, label_replace(perfd_gpu_up{uuid!=""}, "node", "$1",
-          "instance", "(.+)")) or on (run, rank) topk by (run, rank) (1, label_replace(perfd_rank_info * on
-          (run, instance) group_left () max by (run, instance) (perfd_run_start_time_seconds), "node", "$1",
-          "host", "(.+)")) or on (run, rank) topk by (run, rank) (1,
-          label_replace(perfd_run_finding{rank!=""}, "node", "$1", "instance", "(.+)"))) or on (run, rank)
-          group by (run) (perfd_local_devices)) or label_replace(run:perfd_coverage:ratio > 1, "kind",
+          group by (run, kind, rank, node, gpu) (label_replace(run_rank_kind:perfd_located:info{gpu!=""}
+          unless on (run, instance) instance_run:perfd_lost:timestamp_seconds, "node", "$1", "instance",
+          "(.+)") or on (run, rank, kind) label_replace(label_replace(run_rank_kind:perfd_located:info unless
+          on (run, instance) instance_run:perfd_lost:timestamp_seconds, "node", "$1", "instance", "(.+)"),
+          "node", "$1", "host", "(.+)") or label_replace(run:perfd_coverage:ratio > 1, "kind",
           "duplicate_rank", "", "")) unless on (kind, rank) (label_replace(vector(1), "kind", "hung_rank", "",
           "") or label_replace(vector(1), "kind", "failed_rank", "", ""))
 
@@ -1449,25 +1416,25 @@ groups:
       # The avg of perfd_gpu_utilization_ratio over the run's GPUs.
       - record: run:perfd_gpu_utilization:ratio
         expr: |
-          avg by (run) (group by (run, uuid) (perfd_local_gpu_info) * on (uuid) group_left () max by (uuid)
+          avg by (run) (perfd_local_gpu_info * on (uuid) group_left () max by (uuid)
           (perfd_gpu_utilization_ratio))
 
       # The avg of perfd_gpu_estimated_flops_utilization_ratio over the run's GPUs.
       - record: run:perfd_gpu_estimate:ratio
         expr: |
-          avg by (run) (group by (run, uuid) (perfd_local_gpu_info) * on (uuid) group_left () max by (uuid)
+          avg by (run) (perfd_local_gpu_info * on (uuid) group_left () max by (uuid)
           (perfd_gpu_estimated_flops_utilization_ratio))
 
       # The min of perfd_gpu_sm_clock_hertz over the run's GPUs.
       - record: run:perfd_lowest_clock:hertz
         expr: |
-          min by (run) (group by (run, uuid) (perfd_local_gpu_info) * on (uuid) group_left () max by (uuid)
+          min by (run) (perfd_local_gpu_info * on (uuid) group_left () max by (uuid)
           (perfd_gpu_sm_clock_hertz))
 
       # The max of perfd_gpu_temperature_celsius over the run's GPUs.
       - record: run:perfd_highest_temperature:celsius
         expr: |
-          max by (run) (group by (run, uuid) (perfd_local_gpu_info) * on (uuid) group_left () max by (uuid)
+          max by (run) (perfd_local_gpu_info * on (uuid) group_left () max by (uuid)
           (perfd_gpu_temperature_celsius))
 
       # The peak of one device.

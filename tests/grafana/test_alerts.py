@@ -10,7 +10,7 @@ import pytest
 from perfd.client._environment.device import Device
 from perfd.devices.readings import Gpu, NodeStatus, Xid
 from tests.support.processes import H100, ROOT, FakeDriver
-from tests.support.rule_cases import ALERTS, Fleet
+from tests.support.rule_cases import ALERTS, Fleet, uuid_of
 
 CASES = []
 
@@ -40,6 +40,10 @@ def end(ranks, status="finished"):
         rank.end(status)
 
 
+def ranked(rank, instance):
+    return {"run": "job", "rank": str(rank), "host": "node0", "instance": instance}
+
+
 def gpus(*gpus):
     return NodeStatus(nvml_up=True, gpus=gpus)
 
@@ -52,7 +56,7 @@ def gpu(index, up=True, **throttled):
 def a_hang(fleet):
     ranks = running(fleet)
     fleet.wait(4)
-    fleet.firing("PerfdRunStalled")
+    fleet.firing("PerfdRunStopped", "PerfdRunStalled")
     fleet.says("PerfdRunStalled", "Run job has stopped stepping", run="job")
     fleet.wait(1, ranks)
     fleet.firing()
@@ -64,7 +68,7 @@ def a_save_that_never_ends(fleet):
     fleet.wait(14)
     fleet.firing()
     fleet.wait(4)
-    fleet.firing("PerfdRunStalled")
+    fleet.firing("PerfdRunStopped", "PerfdRunStalled")
 
 
 @case(quiet="PerfdRunStalled")
@@ -93,11 +97,11 @@ def one_rank_dying_before_the_others_outlasts_the_series(fleet):
     fleet.wait(1)
     kill(ranks)
     fleet.wait(2)
-    fleet.firing("PerfdRunDown")
+    fleet.firing("PerfdRunStopped", "PerfdRunDown")
     fleet.says("PerfdRunDown", "Run job has gone silent", run="job")
     fleet.wait(57)
     fleet.records("perfd_local_devices", None)
-    fleet.firing("PerfdRunDown")
+    fleet.firing("PerfdRunStopped", "PerfdRunDown")
     fleet.wait(7)
     fleet.firing()
 
@@ -109,7 +113,7 @@ def one_nodes_ranks_die_before_the_others(fleet):
     fleet.wait(1)
     kill(ranks[2:])
     fleet.wait(10)
-    fleet.firing("PerfdRunDown")
+    fleet.firing("PerfdRunStopped", "PerfdRunDown")
 
 
 @case(fires="PerfdRunDown")
@@ -117,7 +121,7 @@ def a_lost_node_takes_its_peers_with_it(fleet):
     kill(running(fleet))
     fleet.nodes["b"].is_up = False
     fleet.wait(10)
-    fleet.firing("PerfdRunDown", "PerfdDaemonDown")
+    fleet.firing("PerfdRunStopped", "PerfdRunDown", "PerfdDaemonDown")
 
 
 @case(fires="PerfdRunDown")
@@ -126,7 +130,7 @@ def a_hang_ends_in_a_kill_of_every_rank(fleet):
     fleet.wait(4)
     kill(ranks)
     fleet.wait(4)
-    fleet.firing("PerfdRunDown")
+    fleet.firing("PerfdRunStopped", "PerfdRunDown")
 
 
 @case(fires="PerfdRunDown")
@@ -145,7 +149,7 @@ def a_failure_outlasts_the_cancel_of_the_other_node(fleet):
     kill(ranks[2:])
     fleet.nodes["b"].end_command("t", 143, 0)
     fleet.wait(10)
-    fleet.firing("PerfdRunDown")
+    fleet.firing("PerfdRunStopped", "PerfdRunDown")
 
 
 def never_alerts(fleet, minutes):
@@ -211,7 +215,7 @@ def a_kill_seen_by_a_daemon_that_does_not_say_when(fleet):
     fleet.wait(3)
     for series in [name for name in fleet.series if name.startswith("perfd_local_overdue")]:
         del fleet.series[series]
-    fleet.firing("PerfdRunDown")
+    fleet.firing("PerfdRunStopped", "PerfdRunDown")
 
 
 @case(fires="PerfdRunDown")
@@ -221,7 +225,7 @@ def a_failure_outlasts_peers_that_exit_later(fleet):
     fleet.wait(1)
     end(ranks[:3], "exited")
     fleet.wait(20)
-    fleet.firing("PerfdRunDown")
+    fleet.firing("PerfdRunStopped", "PerfdRunDown")
     fleet.says("PerfdRunDown", "Run job has failed", run="job")
 
 
@@ -230,7 +234,7 @@ def the_only_node_dies_with_its_daemon(fleet):
     kill(running(fleet, "aa"))
     fleet.nodes["a"].is_up = False
     fleet.wait(20)
-    fleet.firing("PerfdRunDown", "PerfdDaemonDown")
+    fleet.firing("PerfdRunStopped", "PerfdRunDown", "PerfdDaemonDown")
     fleet.says("PerfdRunDown", "Run job has gone silent", run="job")
 
 
@@ -240,7 +244,7 @@ def a_restart_clears_it_for_good_once_it_is_whole(fleet):
     fleet.wait(1.5)
     again = fleet.start("cc", world=4)
     fleet.wait(0.5)
-    fleet.firing("PerfdRunDown")
+    fleet.firing("PerfdRunStopped", "PerfdRunDown")
     again += [fleet.node("d").rank(n, 4, interval=10, scope="rank") for n in (2, 3)]
     fleet.wait(0.5, again)
     fleet.firing()
@@ -259,7 +263,7 @@ def a_failure_soon_after_an_earlier_attempt_ended_well(fleet):
     fleet.wait(0.5, again)
     again[0].end("failed")
     fleet.wait(2)
-    fleet.firing("PerfdRunDown")
+    fleet.firing("PerfdRunStopped", "PerfdRunDown")
 
 
 @case(fires="PerfdRunDown")
@@ -268,7 +272,7 @@ def a_restart_that_never_gets_to_a_step(fleet):
     fleet.wait(0.5)
     fleet.start("aabb")
     fleet.wait(10)
-    fleet.firing("PerfdRunDown")
+    fleet.firing("PerfdRunStopped", "PerfdRunDown")
 
 
 @case(quiet="PerfdRunDown")
@@ -319,7 +323,7 @@ def one_restart_and_ranks_that_come_and_go_one_by_one(fleet):
 def a_node_that_is_never_heard(fleet):
     fleet.wait(6, fleet.start("aaa", world=4))
     fleet.firing("PerfdRanksMissing")
-    fleet.says("PerfdRanksMissing", "Only 75% of run job is heard", run="job")
+    fleet.says("PerfdRanksMissing", "Only 75% of run job reports to perfd", run="job")
 
 
 @case(quiet="PerfdRanksMissing")
@@ -387,7 +391,7 @@ def a_long_save_a_hang_and_a_small_dip(fleet):
     ranks[0].recorder.end_pause()
     fleet.wait(15, ranks, flops=3.4e14)
     fleet.wait(15)
-    fleet.firing("PerfdRunStalled", "PerfdSlowdown")
+    fleet.firing("PerfdRunStopped", "PerfdRunStalled", "PerfdSlowdown")
 
 
 @case(quiet="PerfdMfuDrop")
@@ -481,7 +485,7 @@ def a_gpu_falls_off_the_bus_and_then_out_of_the_count(fleet):
     for present in ([gpu(0), gpu(1, up=False)], [gpu(0)]):
         fleet.node("a").status = gpus(*present)
         fleet.wait(2)
-        fleet.firing("PerfdGpuLost")
+        fleet.firing("PerfdGpuLost", "PerfdGpuFaulty")
     labels = {"job": "perfd", "instance": "a", "gpu": "1", "uuid": "GPU-1"}
     fleet.says("PerfdGpuLost", "GPU 1 on a is lost", **labels)
 
@@ -548,7 +552,7 @@ def memory_case(alert, fault):
 
     def until_a_reset(fleet):
         reads(fleet, {fault: 1})
-        fleet.firing(alert)
+        fleet.firing(alert, *["PerfdGpuFaulty"] * (alert != "PerfdGpuRemapPending"))
         reads(fleet, {fault: 0})
         fleet.firing()
 
@@ -581,14 +585,14 @@ def a_whole_node_is_a_step_behind(fleet):
     fleet.wait(1 / 6, ranks[:4])
     fleet.wait(4 - 1 / 6)
     fleet.findings(("hung_rank", 4), ("hung_rank", 5))
-    fleet.firing("PerfdRunStalled", "PerfdRankHung", "PerfdRankHung")
+    fleet.firing("PerfdRunStopped", "PerfdRunStalled", "PerfdRankHung", "PerfdRankHung")
 
 
 @case(fires="PerfdRankHung")
 def a_node_falls_silent_and_is_forgotten(fleet):
     running(fleet, "aab")[2].kill()
     fleet.wait(10)
-    fleet.says("PerfdRankHung", "Rank 2 holds up run job", run="job", rank="2")
+    fleet.says("PerfdRankHung", "Rank 2 holds up run job (node0)", **ranked(2, "b"))
 
 
 @case(fires="PerfdRankHung")
@@ -678,7 +682,7 @@ def one_node_waits_for_the_other_nodes_slow_gpus(fleet):
 def a_node_with_a_slow_disk(fleet):
     fleet.wait(12, fleet.start("aab"), data=[0.02, 0.02, 0.3])
     fleet.findings(("slow_input", 2))
-    fleet.says("PerfdSlowInput", "Rank 2 of run job waits for data", run="job", rank="2")
+    fleet.says("PerfdSlowInput", "Rank 2 of run job waits for data (node0)", **ranked(2, "b"))
 
 
 @case(fires="PerfdSlowInput")
@@ -757,6 +761,191 @@ def tokenizing_varies(fleet):
     tokenize(fleet, [400, 400, 100, 300] * 15)
 
 
+@case(fires="PerfdNoGpus")
+def a_container_without_access_to_its_nodes_gpus(fleet):
+    fleet.node("a").expected_gpus = 8
+    fleet.wait(4)
+    fleet.says("PerfdNoGpus", "a has GPUs, but perfd sees none", job="perfd", instance="a")
+    fleet.node("a").status = gpus(gpu(0))
+    fleet.wait(0.5)
+    fleet.firing()
+
+
+@case(quiet="PerfdNoGpus")
+def a_cpu_node_and_one_that_leaves_its_gpus_to_another_exporter(fleet):
+    fleet.node("a").expected_gpus = 0
+    fleet.node("b").status = NodeStatus(nvml_up=True)
+    fleet.wait(5)
+
+
+@case(fires="PerfdRefusals")
+def a_full_daemon_and_a_trainer_without_the_token(fleet):
+    for count in range(14):
+        fleet.node("a").refusals = {"memory": 15 * count, "runs": 0}
+        fleet.node("a").snapshots = {"refused": 15 * count, "accepted": count}
+        fleet.node("b").snapshots = {"denied": 15 * count}
+        fleet.wait(0.5)
+    fleet.expect(
+        'group by (instance, reason) (ALERTS{alertstate="firing"})',
+        ({"instance": "a", "reason": "memory"}, 1),
+        ({"instance": "b", "reason": "denied"}, 1),
+    )
+
+
+@case(quiet="PerfdRefusals")
+def a_few_refusals(fleet):
+    for count in range(20):
+        fleet.node("a").refusals = {"headers": min(count, 3)}
+        fleet.wait(0.5)
+
+
+def always_one_of(fleet, minutes, names):
+    for _ in range(2 * minutes):
+        fleet.wait(0.5)
+        fleet.expect(f'group(ALERTS{{alertname=~"{names}", alertstate="firing"}})', ({}, 1))
+
+
+def stall_then(how):
+    def scenario(fleet):
+        ranks = running(fleet)
+        fleet.wait(4)
+        how(fleet, ranks)
+        always_one_of(fleet, 8, "PerfdRunStalled|PerfdRunDown")
+        fleet.firing("PerfdRunStopped", "PerfdRunDown")
+
+    scenario.__name__ = f"no_gap_opens_after_a_stall_when_{how.__name__}"
+    case(fires="PerfdRunStopped")(scenario)
+
+
+@stall_then
+def the_ranks_fail(fleet, ranks):
+    end(ranks, "failed")
+
+
+@stall_then
+def the_ranks_are_killed(fleet, ranks):
+    kill(ranks)
+
+
+@stall_then
+def the_daemons_end_with_the_job(fleet, ranks):
+    fleet.nodes.clear()
+
+
+OWNER = {"team": "vision", "user": "u1", "cost-center": "7"}
+USUAL = {"run": "job", "label_team": "vision", "label_user": "u1"}
+RANK_3 = {"rank": "3", "host": "node-b", "instance": "node-b", "gpu": "1", "uuid": uuid_of("b", 1)}
+FIND_THE_RANK = (
+    "Run `perfd stacks` to see which rank stopped first. Read its log, and then restart the job."
+)
+
+
+def hang(fleet, ranks, *culprits):
+    fleet.wait(2, ranks)
+    fleet.wait(1 / 6, [rank for number, rank in enumerate(ranks) if number not in culprits])
+    fleet.wait(4 - 1 / 6)
+
+
+@case(fires="PerfdRunStopped")
+def a_hang_names_its_owner_node_and_gpu_under_a_central_daemon_too(fleet):
+    hang(fleet, fleet.start_on_gpus("aabb", reporting_to="central", labels=OWNER), 3)
+    every = {**USUAL, "label_cost_center": "7"}
+    fleet.says("PerfdRunStalled", "Run job has stopped stepping", **every)
+    fleet.says("PerfdRankHung", "Rank 3 holds up run job (GPU 1 on node-b)", **USUAL, **RANK_3)
+    summary = "Run job hangs: look at rank 3 (GPU 1 on node-b)"
+    fleet.says("PerfdRunStopped", summary, FIND_THE_RANK, fault="rank", **every, **RANK_3)
+
+
+@case(fires="PerfdRunStopped")
+def a_runs_name_stays_text_in_links_and_queries(fleet):
+    name = 'a`b"c\\ {{ d }}&e'
+    hang(fleet, fleet.start_on_gpus("aabbcc", run=name), 3, 4)
+    fleet.says("PerfdRunStalled", f"Run {name} has stopped stepping", run=name)
+    suspects = "Rank 3 on node-b is a suspect. Rank 4 on node-c is a suspect. "
+    fleet.says("PerfdRunStopped", f"Run {name} hangs", suspects + FIND_THE_RANK, run=name)
+
+
+@case(fires="PerfdRunStopped")
+def labels_of_single_nodes_stay_off_a_runs_alerts(fleet):
+    for rack, name in enumerate("ab"):
+        fleet.node(name).target_labels = {"rack": str(rack), "pod": name}
+    running(fleet, labels=OWNER)
+    fleet.wait(4)
+    fleet.says("PerfdRunStalled", "Run job has stopped stepping", **USUAL)
+
+
+@case(fires="PerfdRunStopped")
+def a_requeue_does_not_make_a_new_alert(fleet):
+    end(running(fleet, labels={"slurm_job": "1"}), "failed")
+    fleet.wait(2)
+    again = fleet.start("ccdd", labels={"slurm_job": "2"})
+    always_one_of(fleet, 3, "PerfdRunDown")
+    jobs = "group by (label_slurm_job) (%s)"
+    fleet.expect(jobs % "last_over_time(ALERTS[1h])", ({"label_slurm_job": "1"}, 1))
+    fleet.wait(2, again)
+    fleet.wait(4)
+    fleet.expect(jobs % "ALERTS", ({"label_slurm_job": "2"}, 1))
+
+
+@case(fires="PerfdRunStopped")
+def a_node_that_the_run_has_left_is_not_blamed_for_its_next_failure(fleet):
+    kill(running(fleet))
+    fleet.nodes["b"].is_up = False
+    fleet.wait(4)
+    fleet.expect('group by (fault, instance) (ALERTS{run="job", fault!=""})', (LOST_B, 1))
+    fleet.wait(2, again := fleet.start("ccdd"))
+    fleet.firing("PerfdDaemonDown")
+    end(again, "failed")
+    fleet.wait(2)
+    fleet.expect('group(ALERTS{run="job", fault="node"})')
+
+
+LOST_B = {"fault": "node", "instance": "b"}
+
+
+@case(quiet="PerfdRunStopped")
+def a_daemon_is_down_while_its_run_goes_on(fleet):
+    ranks = running(fleet)
+    fleet.nodes["b"].is_up = False
+    fleet.wait(40, ranks)
+    missing = 'ALERTS{alertname="PerfdRanksMissing"}'
+    fleet.expect(f"group by (instance) (last_over_time({missing}[1h]))", ({"instance": "b"}, 1))
+
+
+@case(fires="PerfdGpuFaulty")
+def a_broken_gpu_keeps_the_name_of_the_run_that_it_stopped(fleet):
+    fleet.wait(2, ranks := fleet.start_on_gpus("aabb", labels=OWNER))
+    fleet.nodes["node-b"].set_gpu(1, readings={"ecc_errors_total/uncorrected": 1})
+    end(ranks, "failed")
+    fleet.wait(12, fleet.start_on_gpus("bb", run="next"))
+    fleet.says(
+        "PerfdGpuFaulty",
+        "GPU 1 on node-b has a hardware fault (run job)",
+        "It has uncorrectable memory errors, so its results may be wrong. Drain the node. Check "
+        "whether its run has stopped, and restart that on other GPUs.",
+        **{"job": "perfd", "instance": "node-b", "gpu": "1", "uuid": RANK_3["uuid"], **USUAL},
+    )
+    fleet.expect(
+        'group by (fault, instance, gpu) (ALERTS{alertname="PerfdRunStopped"})',
+        ({"fault": "gpu", "instance": "node-b", "gpu": "1"}, 1),
+    )
+
+
+@case(fires="PerfdRunStopped")
+def an_old_fault_of_a_gpu_does_not_explain_a_new_hang(fleet):
+    ranks = fleet.start_on_gpus("aabb")
+    fleet.nodes["node-a"].set_gpu(0, readings={"ecc_errors_total/uncorrected": 1})
+    fleet.wait(10, ranks)
+    hang(fleet, ranks, 3)
+    fleet.expect('group by (fault) (ALERTS{alertname="PerfdRunStopped"})', ({"fault": "rank"}, 1))
+
+
+@case(quiet="PerfdGpuFaulty")
+def a_gpu_that_only_needs_a_reset(fleet):
+    fleet.node("a").status = gpus(replace(gpu(0), readings={"remap_pending": 1}))
+    fleet.wait(2)
+
+
 @pytest.mark.parametrize(("scenario", "fires", "quiet"), CASES, ids=[c[0].__name__ for c in CASES])
 def test_alert(scenario, fires, quiet, tmp_path):
     with Fleet(tmp_path) as fleet:
@@ -767,4 +956,5 @@ def test_alert(scenario, fires, quiet, tmp_path):
 def test_each_alert_has_both_kinds_of_case_and_an_entry_in_the_docs():
     assert {fires for _, fires, _ in CASES} - {None} == set(ALERTS)
     assert {quiet for _, _, quiet in CASES} - {None} == set(ALERTS)
-    assert re.findall(r"^### (Perfd\w+)", (ROOT / "docs/alerts.md").read_text(), re.M) == [*ALERTS]
+    sections = re.findall(r"^### (Perfd\w+): (\w+)", (ROOT / "docs/alerts.md").read_text(), re.M)
+    assert sorted(sections) == sorted((n, rule["labels"]["severity"]) for n, rule in ALERTS.items())

@@ -10,26 +10,27 @@ from tests.support.rule_cases import ALERTS, SCRAPE_SECONDS, RuleCase
 
 # By the minute of the script, as docs/simulate.md tells it.
 FINETUNE = ["PerfdSlowInput", "PerfdImbalance", "PerfdBottleneck"]
-HOT = ["PerfdGpuThermalThrottling", "PerfdSlowDevice", "PerfdGpuXid"]
-BAD_ROW = ["PerfdGpuXid", "PerfdGpuEccErrors", "PerfdGpuRemapPending"]
+XID = ["PerfdGpuXid", "PerfdGpuFaulty"]
+HOT = ["PerfdGpuThermalThrottling", "PerfdSlowDevice", *XID]
+BAD_ROW = [*XID, "PerfdGpuEccErrors", "PerfdGpuRemapPending"]
 FIRING = {
     1: [],
-    6: ["PerfdRunStalled", "PerfdRankHung"],
+    6: ["PerfdRunStopped", "PerfdRunStalled", "PerfdRankHung"],
     10: ["PerfdUnknownPeak"],
     13: FINETUNE,
     20.5: [*FINETUNE, *HOT, "PerfdImplausibleMfu", "PerfdGpuLost"],
-    29: [*FINETUNE, *HOT, "PerfdMfuDrop", "PerfdDuplicateRun"],
+    29: [*FINETUNE, *HOT, "PerfdMfuDrop", "PerfdDuplicateRun", "PerfdRefusals"],
     39.5: [
-        *(*FINETUNE, "PerfdDaemonDown", "PerfdRunStalled", "PerfdRanksMissing"),
+        *(*FINETUNE, "PerfdDaemonDown", "PerfdRunStopped", "PerfdRunStalled", "PerfdRanksMissing"),
         *(*["PerfdRankHung"] * 8, "PerfdStageSlowdown", *BAD_ROW),
     ],
     42.5: [
-        *(*FINETUNE, "PerfdDaemonDown", "PerfdRunDown", *BAD_ROW),
+        *(*FINETUNE, "PerfdDaemonDown", "PerfdRunStopped", "PerfdRunDown", *BAD_ROW),
         *("PerfdGpuRemapFailed", "PerfdSlowHost"),
     ],
-    46: [*FINETUNE, "PerfdGpuXid", "PerfdSlowHost"],
-    51: ["PerfdRunSilent", "PerfdRankThrottled", "PerfdGpuXid"],
-    57: ["PerfdRunRestarting", "PerfdNvmlStuck", "PerfdSlowdown"],
+    46: [*FINETUNE, *XID, "PerfdSlowHost"],
+    51: ["PerfdRunSilent", "PerfdRankThrottled", *XID],
+    57: ["PerfdRunRestarting", "PerfdNvmlStuck", "PerfdNoGpus", "PerfdSlowdown"],
 }
 
 

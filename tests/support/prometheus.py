@@ -120,6 +120,9 @@ class Prometheus(_Database):
         config.write_text(json.dumps(usual | (settings or {})))
         super().__init__("prometheus", "--web.listen-address", "--log.level=error", *flags)
 
+    def own_metrics(self):
+        return request(self.address, "/metrics")[1]
+
 
 class VictoriaMetrics(_Database):
     ready_path = "/health"

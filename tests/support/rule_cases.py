@@ -1,28 +1,32 @@
 """Cases for `promtool test rules`, whose input is what real daemons export on an injected clock."""
 
 import json
+import re
 from collections import Counter, defaultdict
+from dataclasses import replace
 from itertools import repeat
+from urllib.parse import quote_plus
 
 import yaml
 
-from perfd.devices.readings import NodeStatus
-from tests.support.processes import require, run
+from perfd.client._environment.device import Device
+from perfd.devices.readings import Gpu, NodeStatus
+from tests.support.processes import H100, require, run
 from tests.support.prometheus import RULES
 from tests.support.simulation import Simulation
 
-ALERTS = {
-    rule["alert"]: rule
-    for group in yaml.safe_load(RULES.read_text())["groups"]
-    for rule in group["rules"]
-    if "alert" in rule
-}
+ALERT_GROUP, _ = yaml.safe_load(RULES.read_text())["groups"]  # the other one is for dashboards
+ALERTS = {rule["alert"]: rule for rule in ALERT_GROUP["rules"] if "alert" in rule}
 SCRAPE_SECONDS = 30
 _TICK_SECONDS = 10
 
 
 def selector(name, labels):
     return name + "{" + ",".join(f"{k}={json.dumps(v)}" for k, v in sorted(labels.items())) + "}"
+
+
+def uuid_of(letter, index):
+    return f"GPU-00000000-0000-4000-8000-{ord(letter):08x}{index:04x}"
 
 
 class RuleCase:
@@ -45,12 +49,16 @@ class RuleCase:
             scrape, firing, [({"alertname": n}, k) for n, k in Counter(names).items()]
         )
 
-    def expect_summary(self, scrape, name, labels, summary):
+    def expect_summary(self, scrape, name, labels, summary, description=None):
         rule = ALERTS[name]
-        alert = {
-            "exp_labels": {**rule["labels"], **labels},
-            "exp_annotations": {**rule["annotations"], "summary": summary},
-        }
+        texts = {**rule["annotations"], "summary": summary}
+        texts["description"] = description or texts["description"]
+        texts["dashboard_url"] = re.sub(
+            r"{{ \$labels\.(\w+) \| urlquery }}",
+            lambda link: quote_plus(labels[link[1]]),
+            texts["dashboard_url"],
+        )
+        alert = {"exp_labels": {**rule["labels"], **labels}, "exp_annotations": texts}
         when = f"{scrape * SCRAPE_SECONDS}s"
         self._alerts.append({"alertname": name, "eval_time": when, "exp_alerts": [alert]})
 
@@ -70,8 +78,9 @@ class RuleCase:
             "promql_expr_test": self._expressions,
             "alert_rule_test": self._alerts,
         }
+        (rules := folder / "rules.yaml").write_text(json.dumps({"groups": [ALERT_GROUP]}))
         document = {
-            "rule_files": [str(RULES)],
+            "rule_files": [str(rules)],
             "evaluation_interval": f"{self.evaluation_seconds}s",
         }
         path = folder / "case.yaml"
@@ -87,6 +96,13 @@ class Node(Simulation):
         self.restart_daemon()
         self.is_up = True
         self.status = NodeStatus()
+        self.snapshots, self.refusals, self.expected_gpus = {}, {}, None
+        self.target_labels = {}
+
+    def set_gpu(self, index, **fields):
+        gpus = list(self.status.gpus)
+        gpus[index] = replace(gpus[index], **fields)
+        self.status = replace(self.status, gpus=tuple(gpus))
 
 
 class Fleet:
@@ -121,6 +137,20 @@ class Fleet:
         world = world or len(layout)
         return [self.node(name).rank(n, world, **options) for n, name in enumerate(layout)]
 
+    def start_on_gpus(self, layout, reporting_to=None, **options):
+        """Each rank is on the next GPU of its node, which is named `node-` and the letter."""
+        options = {"interval": _TICK_SECONDS, "scope": "rank", "peak_tflops": 1000, **options}
+        ranks = []
+        for number, letter in enumerate(layout):
+            name, index = f"node-{letter}", layout[:number].count(letter)
+            uuids = [uuid_of(letter, each) for each in range(layout.count(letter))]
+            if not (node := self.node(name)).status.gpus:
+                gpus = tuple(Gpu(index=n, uuid=uuid, up=True) for n, uuid in enumerate(uuids))
+                node.status = NodeStatus(nvml_up=True, gpus=gpus)
+            own = {"host": name, "device": Device(H100, (uuids[index],)), **options}
+            ranks.append(self.node(reporting_to or name).rank(number, len(layout), **own))
+        return ranks
+
     def wait(
         self, minutes, stepping=(), *, tokens=1000, flops=4e14, step_seconds=_TICK_SECONDS, **marked
     ):
@@ -141,7 +171,7 @@ class Fleet:
             if self._seconds % SCRAPE_SECONDS == 0:
                 self._scrape()
 
-    def step_in_phases(self, minutes, ranks, *own, transfer=0.02):
+    def step_in_phases(self, minutes, ranks, *own, transfer=0.02, **work):
         """One step in each tick. `own` has each rank's shares by phase, or one table for all.
 
         A rank then waits for the slowest one and for the transfer. The rest of the tick is `rest`.
@@ -156,7 +186,7 @@ class Fleet:
                     rank.sim.now += share * _TICK_SECONDS
                     clock.leave(phase)
                 rank.sim.now = now
-            self.wait(_TICK_SECONDS / 60, ranks)
+            self.wait(_TICK_SECONDS / 60, ranks, **work)
 
     @staticmethod
     def _mark(ranks, name, shares):
@@ -172,8 +202,9 @@ class Fleet:
 
     def _scrape(self):
         for name, node in self.nodes.items():
-            target = {"job": self.job, "instance": name}
-            samples = node.scrape(node.status).samples if node.is_up else []
+            target = {"job": self.job, "instance": name, **node.target_labels}
+            own = node.status, node.snapshots, node.refusals, node.expected_gpus
+            samples = node.scrape(*own).samples if node.is_up else []
             points = [(selector(s.name, {**s.labels, **target}), s.value) for s in samples]
             for series, value in [(selector("up", target), int(node.is_up)), *points]:
                 self._case.series[series][self._now] = value
@@ -194,8 +225,12 @@ class Fleet:
         named = [({"run": "job", "kind": kind, "rank": str(rank)}, 1) for kind, rank in pairs]
         self._case.expect_query(self._now, 'run_rank_kind:perfd_finding:info{rank!=""} + 0', named)
 
-    def says(self, name, summary, **labels):
-        self._case.expect_summary(self._now, name, labels, summary)
+    def says(self, name, summary, description=None, **labels):
+        self._case.expect_summary(self._now, name, labels, summary, description)
+
+    def expect(self, expression, *samples):
+        """`samples` are pairs of labels and a value."""
+        self._case.expect_query(self._now, expression, samples)
 
     def records_by(self, label, name, values):
         """To three decimals, for the run `job`."""

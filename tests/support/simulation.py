@@ -94,7 +94,8 @@ class Simulation:
         node, local_rank = divmod(rank, per_node or world)
         rank_info = RankInfo("torchrun", rank, world, local_rank, per_node or world)
         boot_id = f"boot{node}" if node else "boot"
-        identity = Identity(options.pop("run", "job"), rank_info, f"node{node}", boot_id, launch)
+        run, host = options.pop("run", "job"), options.pop("host", f"node{node}")
+        identity = Identity(run, rank_info, host, boot_id, launch)
         self.ranks.append(Rank(self, identity, Options(**options), device or Device("sim")))
         self.ranks[-1].send()
         return self.ranks[-1]
@@ -196,9 +197,9 @@ class Simulation:
         (view,) = self.ledger.views(self.now, tag)
         return view
 
-    def scrape(self, node=None):
-        views = self.ledger.views(self.now)
-        scrape = Scrape(views, node or NodeStatus(), {}, {}, self.ledger.detector_errors)
+    def scrape(self, node=None, snapshots=None, refusals=None, expected_gpus=None):
+        counts = snapshots or {}, refusals or {}, self.ledger.detector_errors
+        scrape = Scrape(self.ledger.views(self.now), node or NodeStatus(), *counts, expected_gpus)
         return Series(render(scrape).decode())
 
 

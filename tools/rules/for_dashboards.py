@@ -10,8 +10,8 @@ def _reading(name: str, pick: str, reading: str) -> Record:
     """Return a reading of each run's GPUs. Several daemons may export one GPU."""
 
     def of_runs(readings: str) -> str:
-        gpus = "group by (run, uuid) (perfd_local_gpu_info)"
-        return f"{pick} by (run) ({gpus} * on (uuid) group_left () max by (uuid) ({readings}))"
+        joined = f"perfd_local_gpu_info * on (uuid) group_left () max by (uuid) ({readings})"
+        return f"{pick} by (run) ({joined})"
 
     series = f"perfd_gpu_{reading}"
     comment = f"The {pick} of {series} over the run's GPUs."

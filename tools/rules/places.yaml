@@ -22,14 +22,18 @@
     or on (run) topk by (run) (1, last_over_time(run:perfd_labels:timestamp_seconds[2h])) ^ 0
     or on (run) group by (run) (last_over_time(run:perfd_state:code[2h]))
 
-# A daemon that had live ranks, and no longer answers. A later attempt of the run ends this.
+# When a daemon with live ranks last answered, if it no longer does. This ends once the run has
+# been whole without it.
 - record: instance_run:perfd_lost:timestamp_seconds
   expr: |
     max by (run, instance) (
       max_over_time(timestamp(perfd_local_devices)[30m:30s])
       and last_over_time(perfd_local_devices[30m]) > 0
       unless on (instance) perfd_build_info
-    ) > on (run) group_left () max by (run) (last_over_time(perfd_run_start_time_seconds[30m])) - 60
+    ) > on (run) group_left () (
+      max_over_time(timestamp(run:perfd_whole:info)[30m:30s]) - 60
+      or 0 * group by (run) (last_over_time(perfd_local_devices[30m]))
+    )
 
 # The findings, and the ranks that have failed.
 - record: run_rank_kind:perfd_suspect:info

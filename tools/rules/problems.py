@@ -52,12 +52,23 @@ def _without_vague(findings: str) -> str:
     return f"{findings} unless on (kind, rank) ({vague})"
 
 
+def _findings() -> str:
+    """A lost node's own row stands for its ranks."""
+    located, with_gpu = (
+        f"run_rank_kind:perfd_located:info{matcher} unless on (run, instance) {_LOST}"
+        for matcher in ("", '{gpu!=""}')
+    )
+    on_a_gpu = copied(with_gpu, "node", "instance")
+    others = copied(copied(located, "node", "instance"), "node", "host")
+    return _without_vague(_listed(f"{on_a_gpu} or on (run, rank, kind) {others}", _SHARED_NAME))
+
+
 def _findings_now() -> str:
+    """Say the same as `_findings` with one use of the findings, which are long to write out."""
     # If several daemons know a rank, the newest attempt counts.
     start = "max by (run, instance) (perfd_run_start_time_seconds)"
     ranks = f"perfd_rank_info * on (run, instance) group_left () {start}"
     places = _places("run, rank", ranks, 'perfd_gpu_up{uuid!=""}', 'perfd_run_finding{rank!=""}')
-    # The ranks of a lost node have no place now. The node's own row stands for them.
     placed = f"""run_rank_kind:perfd_suspect:info * on (run, rank) group_left (node, gpu) (
         {places} or on (run, rank) group by (run) (perfd_local_devices))"""
     return _without_vague(_listed(placed, _SHARED_NAME))
@@ -118,8 +129,9 @@ RECORDS = (
     Record(
         "run_kind_node:perfd_finding:info",
         "Each finding of a run, with its place.",
-        _findings_now(),
+        _findings(),
         _findings_earlier,
+        _findings_now(),
     ),
     Record(
         "run_kind_node:perfd_outage:info",

@@ -94,6 +94,14 @@
       )
     ) >= @{throttled.threshold}
 
+- record: run_rank:perfd_behind:info
+  expr: |
+    group by (run, rank) (
+      perfd_rank_step == on (run) group_left () (
+        min by (run) (perfd_rank_step) and on (run) perfd_run_state{state="stalled"} == 1
+      )
+    )
+
 # In a stall, the ranks that are gone or silent. Failing those, a minority that is behind.
 # A node that the run went on without is no cause.
 - record: run_rank:perfd_hung:info
@@ -111,12 +119,8 @@
         and on (run) run:perfd_coverage:ratio < 1
         unless on (run) max_over_time(perfd_local_ended_devices[30m]) > 0
       )
-      or on (run) group by (run, rank) (
-        (perfd_rank_step == on (run) group_left () min by (run) (perfd_rank_step))
-        and on (run) 2 * count by (run) (
-          perfd_rank_step == on (run) group_left () min by (run) (perfd_rank_step)
-        ) <= count by (run) (perfd_rank_step)
-      )
+      or on (run) run_rank:perfd_behind:info
+      and on (run) 2 * count by (run) (run_rank:perfd_behind:info) <= count by (run) (perfd_rank_step)
     )
     and on (run) (perfd_run_state{state="stalled"} == 1)
     unless on (run) perfd_run_state{state=~"running|paused|failed"} == 1

@@ -4,6 +4,8 @@ With the rules, every figure is worked out in short windows and then added up. W
 whole range is one window.
 """
 
+from collections.abc import Callable
+
 from perfd.accounting._causes import GOOD_KERNELS_RATIO, POOR_KERNELS_RATIO
 from perfd.accounting._kinds import BOTTLENECK
 from tools.rules.promql import INTERVAL_SECONDS, OverSpan, Record, apart, copied, labelled
@@ -13,10 +15,25 @@ _WINDOW = f"[{_WINDOW_SECONDS}s]"
 _PAUSES = "eval|checkpoint|other"
 _PASSES = "forward|backward"
 _ALWAYS_LOST = "data|gc|compile"  # the other phases are a normal part of a step
+_PHASE_RULE = "run_phase:perfd_seconds:increase2m"
+_ACTIVITY_RULE = "run_activity:perfd_seconds:increase2m"
+
+
+_PARTS: dict[str, Callable[["_Usage"], str]] = {}  # by the name of their rule
 
 
 def _by_run(expression: str) -> str:
     return f"sum by (run) ({expression})"
+
+
+def _shared(name: str) -> Callable[[Callable[["_Usage"], str]], Callable[["_Usage"], str]]:
+    """Make a method's result a rule of its own, so that Prometheus works it out only once."""
+
+    def decorate(method: Callable[["_Usage"], str]) -> Callable[["_Usage"], str]:
+        _PARTS[name] = method
+        return lambda usage: name if usage.is_short else f"({method(usage)})"
+
+    return decorate
 
 
 class _Usage:
@@ -24,117 +41,145 @@ class _Usage:
 
     def __init__(self, span: str) -> None:
         self._span = span
-        self._is_short = span == _WINDOW
+        self.is_short = span == _WINDOW
         self._devices = f"(max_over_time(perfd_local_devices{span}) > 0)"
-        self._has_passes = self._phases(f'=~"{_PASSES}"')
 
     def _rise(self, counter: str, matcher: str = "") -> str:
         return f"increase(perfd_local_{counter}_total{matcher}{self._span})"
 
-    def _phases(self, matcher: str = "") -> str:
+    def _daemons_phases(self, matcher: str = "") -> str:
         return self._rise("phase_seconds", matcher and f"{{phase{matcher}}}")
 
-    def _activities(self, names: str) -> str:
+    def _daemons_activities(self, names: str) -> str:
         return self._rise("device_seconds", f'{{activity=~"{names}"}}')
 
     def _for_each_device(self, names: str) -> str:
-        return f"sum without (activity) ({self._activities(names)}) / {self._devices}"
+        return f"sum without (activity) ({self._daemons_activities(names)}) / {self._devices}"
 
+    @_shared(_PHASE_RULE)
+    def _all_phases(self) -> str:
+        return f"sum by (run, phase) ({self._daemons_phases()})"
+
+    @_shared(_ACTIVITY_RULE)
+    def _all_activities(self) -> str:
+        return f"sum by (run, activity) ({self._rise('device_seconds')})"
+
+    def phases(self, matcher: str = '!=""') -> str:
+        if self.is_short:
+            return f"{_PHASE_RULE}{{phase{matcher}}}"
+        return f"sum by (run, phase) ({self._daemons_phases(matcher)})"
+
+    def _activities(self, names: str) -> str:
+        if self.is_short:
+            return f'{_ACTIVITY_RULE}{{activity=~"{names}"}}'
+        return f"sum by (run, activity) ({self._daemons_activities(names)})"
+
+    def _passes(self) -> str:
+        return self.phases(f'=~"{_PASSES}"')
+
+    @_shared("run:perfd_window_size:devices")
     def _size(self) -> str:
         """Return the mean number of devices. In a long span, attempts may be on different nodes."""
-        if self._is_short:
+        if self.is_short:
             return _by_run(self._devices)
         every = self._rise("all_device_seconds")
-        return f"({_by_run(every)} / (max by (run) ({every} / {self._devices}) > 0))"
+        return f"{_by_run(every)} / (max by (run) ({every} / {self._devices}) > 0)"
 
     def flops(self, *kinds: str) -> str:
         return _by_run(" + ".join(self._rise(f"{kind}_flops") for kind in kinds))
 
+    @_shared("run:perfd_hardware_flops:increase2m")
     def all_flops(self) -> str:
         return self.flops("model", "padding", "recompute")
 
+    @_shared("run:perfd_device_seconds:increase2m")
     def all_time(self) -> str:
         return _by_run(self._rise("all_device_seconds"))
 
     def time_after_startup(self) -> str:
         return _by_run(self._activities(f"step|data|{_PAUSES}|stalled"))
 
-    def _pauses(self, names: str) -> str:
+    @_shared("run_cause:perfd_pause_seconds:increase2m")
+    def _pauses(self) -> str:
         """A pause that one node marks holds up all. The others see a stall, or a long step."""
         longest = f"""max by (run, activity) (
-            {self._activities(names)} / ignoring (activity) group_left () {self._devices})"""
-        return copied(f"{longest} * on (run) group_left () {self._size()}", "cause", "activity")
+            {self._daemons_activities(_PAUSES)} / ignoring (activity) group_left () {self._devices})"""
+        every = copied(f"{longest} * on (run) group_left () {self._size()}", "cause", "activity")
+        return f"sum by (run, cause) ({every})"
 
+    @_shared("run_cause:perfd_stall_seconds:increase2m")
     def _stalls(self) -> str:
         """Count the stalls that all daemons saw. In a long span, a daemon may have missed some."""
-        if self._is_short:
+        if self.is_short:
             each = f"{self._for_each_device('stalled')} and perfd_local_devices"
-            return f"min by (run) ({each}) * {self._size()}"
+            return labelled(f"min by (run) ({each}) * {self._size()}", "cause", "stalled")
         idle, paused = (
             f"max by (run) ({self._for_each_device(names)})"
             for names in (f"{_PAUSES}|stalled", _PAUSES)
         )
         bounds = _by_run(self._activities("stalled")), f"({idle} - {paused}) * {self._size()}"
-        return f"min by (run) ({apart(*bounds)})"
+        return labelled(f"min by (run) ({apart(*bounds)})", "cause", "stalled")
 
     def _pauses_in_steps(self) -> str:
         """Return the time of pauses that the other nodes took for a long step."""
         marked = _by_run(self._activities(f"{_PAUSES}|stalled"))
-        paused = f"max by (run) ({self._for_each_device(_PAUSES)}) * {self._size()}"
-        if self._is_short:
-            return f"({paused} + {self._stalls()} - {marked})"
-        return f"clamp_min({paused} - {marked}, 0)"
+        if self.is_short:
+            return f"({_by_run(f'{self._pauses()} or {self._stalls()}')} - {marked})"
+        return f"clamp_min({_by_run(self._pauses())} - {marked}, 0)"
 
+    @_shared("run_cause:perfd_transfer_seconds:increase2m")
     def _transfer(self) -> str:
         """To a daemon, a wait for another node looks like the transfer. So take the least."""
-        own = f"""{self._phases('="communication"')} or -{self._rise("waiting_seconds")}
-            and ignoring (phase) {self._phases('="communication"')}"""
-        share = f"sum without (phase) ({own}) / (sum without (phase) ({self._phases()}) > 0)"
-        return f"min by (run) ({share}) * {_by_run(self._phases())}"
+        waits = self._daemons_phases('="communication"')
+        own = f"{waits} or -{self._rise('waiting_seconds')} and ignoring (phase) {waits}"
+        whole = f"sum without (phase) ({self._daemons_phases()}) > 0"
+        least = f"min by (run) (sum without (phase) ({own}) / ({whole}))"
+        return labelled(f"{least} * {_by_run(self.phases())}", "cause", "communication")
 
     def _waiting(self) -> str:
-        waits = _by_run(self._phases('="communication"'))
-        others = apart(self._transfer(), self._pauses_in_steps())
-        return labelled(f"{waits} - {_by_run(others)}", "cause", "waiting")
+        waits = _by_run(self.phases('="communication"'))
+        others = _by_run(f"{self._transfer()} or {self._pauses_in_steps()}")
+        return labelled(f"{waits} - {others}", "cause", "waiting")
+
+    def _without_phases(self, activity: str) -> str:
+        return f"{self._activities(activity)} unless on (run) {self.phases()}"
 
     def _computing(self) -> str:
         """Return the time in which the FLOPs ran: the passes, or else the untimed part of a step."""
-        unphased = f"{self._activities('step')} unless on (run, instance) {self._phases()}"
-        untimed = f"""{self._phases('="rest"')} or {unphased} or -{self._pauses_in_steps()}
-            unless on (run) {self._phases('="communication"')}"""
-        return f"({_by_run(self._has_passes)} or {_by_run(untimed)})"
+        rest, waits = self.phases('="rest"'), self.phases('="communication"')
+        pauses = f"-{self._pauses_in_steps()} unless on (run) {waits}"
+        untimed = _by_run(f"{rest} or {self._without_phases('step')} or {pauses}")
+        return f"({_by_run(self._passes())} or {untimed})"
 
-    def _as_computing(self, expression: str) -> str:
-        """Give an expression the cause that names the run's time of computing."""
+    @_shared("run_cause:perfd_computing:info")
+    def _name_of_computing(self) -> str:
         has_flops = f"{self.flops('capacity')} > 0"
         causes = (
-            labelled(f"{has_flops} and on (run) {self._has_passes}", "cause", "kernels"),
+            labelled(f"{has_flops} and on (run) {self._passes()}", "cause", "kernels"),
             labelled(has_flops, "cause", "untimed"),
             labelled(self.all_time(), "cause", "no_flops"),
         )
-        return f"{expression} * on (run) group_left (cause) ({' or on (run) '.join(causes)}) ^ 0"
+        return f"({' or on (run) '.join(causes)}) ^ 0"
+
+    def _as_computing(self, expression: str) -> str:
+        return f"{expression} * on (run) group_left (cause) {self._name_of_computing()}"
 
     def _own_phases(self, matcher: str) -> str:
         """Return phases by cause. Without timed passes, the phase `rest` is the training itself."""
-        is_training = f"""{self._phases('="rest"')} unless on (run) {self._has_passes}"""
-        phases = copied(f"{self._phases(matcher)} unless ({is_training})", "cause", "phase")
-        return f"sum by (run, cause) ({phases})"
-
-    def _unphased_data(self) -> str:
-        waits = f"{self._activities('data')} unless on (run, instance) {self._phases()}"
-        return copied(waits, "cause", "activity")
+        rest = self.phases('="rest"')
+        own = f"{self.phases(matcher)} unless ({rest} unless on (run) {self._passes()})"
+        return copied(own, "cause", "phase")
 
     def time_by_cause(self) -> str:
-        terms = (
-            self._pauses(_PAUSES),
-            labelled(self._stalls(), "cause", "stalled"),
+        return _by_cause(
+            self._pauses(),
+            self._stalls(),
             self._own_phases(f'!~"{_PASSES}|communication"'),
-            self._unphased_data(),
-            labelled(self._transfer(), "cause", "communication"),
+            copied(self._without_phases("data"), "cause", "activity"),
+            self._transfer(),
             self._waiting(),
             self._as_computing(self._computing()),
         )
-        return f"sum by (run, cause) ({' or '.join(terms)})"
 
     def flops_by_cause(self) -> str:
         kinds = [labelled(self.flops(k), "cause", k) for k in ("model", "padding", "recompute")]
@@ -142,43 +187,35 @@ class _Usage:
         return labelled(every, "unit", "flops")
 
     def recoverable(self) -> str:
-        normal = " or ".join(
-            (
-                self._own_phases(f'!~"{_PASSES}|communication|{_ALWAYS_LOST}"'),
-                labelled(self._transfer(), "cause", "communication"),
-            )
-        )
-        too_much = f"{BOTTLENECK.threshold} * {_by_run(self._phases())}"
+        normal = self._own_phases(f'!~"{_PASSES}|communication|{_ALWAYS_LOST}"')
+        too_much = f"{BOTTLENECK.threshold} * {_by_run(self.phases())}"
         padding = f"{self.flops('padding')} / ({self.all_flops()} > 0)"
         peaks = f"max_over_time(perfd_local_peak_flops_per_second{self._span})"
         needed = f"{self.all_flops()} * {_by_run(self._devices)} / {_by_run(peaks)}"
         poor = f"(({needed} > 0) / ({self._computing()} > 0) < {POOR_KERNELS_RATIO})"
         slow = f"(1 - {poor} / {GOOD_KERNELS_RATIO}) * (1 - {padding})"
         shares = f"{labelled(padding, 'cause', 'padding')} or {self._as_computing(slow)}"
-        terms = (
-            self._pauses("checkpoint"),
-            labelled(self._stalls(), "cause", "stalled"),
+        return _by_cause(
+            f"{self._pauses()} and on (cause) {labelled('vector(1)', 'cause', 'checkpoint')}",
+            self._stalls(),
             self._own_phases(f'=~"{_ALWAYS_LOST}"'),
-            self._unphased_data(),
+            copied(self._without_phases("data"), "cause", "activity"),
             self._waiting(),
-            f"({normal}) >= on (run) group_left () {too_much}",
+            f"({normal} or {self._transfer()}) >= on (run) group_left () {too_much}",
             f"({shares}) * on (run) group_left () {self._computing()}",
         )
-        return f"sum by (run, cause) ({' or '.join(terms)})"
 
     def time_by_activity(self) -> str:
-        others = copied(self._activities("data|startup"), "cause", "activity")
-        steps = f"{self._activities('step')} or -{self._pauses_in_steps()}"
-        terms = (
-            self._pauses(_PAUSES),
-            labelled(self._stalls(), "cause", "stalled"),
-            others,
-            labelled(steps, "cause", "step"),
+        return _by_cause(
+            self._pauses(),
+            self._stalls(),
+            copied(self._activities("step|data|startup"), "cause", "activity"),
+            labelled(f"-{self._pauses_in_steps()}", "cause", "step"),
         )
-        return f"sum by (run, cause) ({' or '.join(terms)})"
 
-    def time_by_phase(self) -> str:
-        return f"sum by (run, phase) ({self._phases()})"
+
+def _by_cause(*terms: str) -> str:
+    return f"sum by (run, cause) ({' or '.join(terms)})"
 
 
 def _total(name: str, comment: str, amount: OverSpan) -> Record:
@@ -188,6 +225,10 @@ def _total(name: str, comment: str, amount: OverSpan) -> Record:
 
 
 RECORDS = (
+    *(
+        Record(name, "A part of the rates below.", part(_Usage(_WINDOW)))
+        for name, part in _PARTS.items()
+    ),
     _total(
         "run:perfd_used:devices",
         "Devices that the run holds, start-up included.",
@@ -232,6 +273,6 @@ RECORDS = (
     _total(
         "run_phase:perfd_time:devices",
         "Devices by the phase of the step.",
-        lambda span: _Usage(span).time_by_phase(),
+        lambda span: _Usage(span).phases(),
     ),
 )
