@@ -1,4 +1,4 @@
-# perfd, Prometheus and Grafana on one machine. Grafana is then at http://localhost:3000.
+# perfd, Prometheus, Alertmanager and Grafana on one machine. Grafana is then at http://localhost:3000.
 #
 #   docker compose up                       on a Linux machine with NVIDIA GPUs
 #   docker compose --profile simulate up    on any machine, with an invented cluster
@@ -14,6 +14,15 @@ x-perfd: &perfd
 x-prometheus: &prometheus
   image: ${PROMETHEUS_IMAGE:-prom/prometheus:v3.5.0}
   ports: ["127.0.0.1:${PROMETHEUS_PORT:-9090}:9090"]
+
+x-grafana: &grafana
+  image: ${GRAFANA_IMAGE:-grafana/grafana:13.2.3}
+  restart: unless-stopped
+  ports: ["127.0.0.1:${GRAFANA_PORT:-3000}:3000"]
+  environment:
+    PERFD_PROMETHEUS_URL: http://prometheus:9090
+    GF_AUTH_ANONYMOUS_ENABLED: "true" # to view; the port is open to this machine alone
+    GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/perfd/dashboards/perfd-fleet.json
 
 services:
   perfd:
@@ -79,14 +88,31 @@ services:
       - ../grafana/rules:/etc/perfd/rules:ro
       - history:/history:ro
 
-  grafana:
-    image: ${GRAFANA_IMAGE:-grafana/grafana:13.2.3}
+  alertmanager:
+    image: ${ALERTMANAGER_IMAGE:-prom/alertmanager:v0.28.1}
     restart: unless-stopped
-    ports: ["127.0.0.1:${GRAFANA_PORT:-3000}:3000"]
-    environment:
-      PERFD_PROMETHEUS_URL: http://prometheus:9090
-      GF_AUTH_ANONYMOUS_ENABLED: "true" # to view; the port is open to this machine alone
-      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/perfd/dashboards/perfd-fleet.json
+    ports: ["127.0.0.1:${ALERTMANAGER_PORT:-9093}:9093"]
+    command:
+      - --config.file=/etc/perfd/alertmanager.yaml
+      - --storage.path=/alertmanager
+      - --cluster.listen-address= # one Alertmanager needs no gossip
+    volumes:
+      - ${ALERTMANAGER_CONFIG:-../grafana/alertmanager/perfd.yaml}:/etc/perfd/alertmanager.yaml:ro
+      - alertmanager:/alertmanager
+
+  grafana:
+    <<: *grafana
+    profiles: [gpu]
+    volumes:
+      - ../grafana/${GRAFANA_DASHBOARDS:-dashboards-with-rules}:/etc/perfd/dashboards:ro
+      - ../grafana/provisioning/dashboards:/etc/grafana/provisioning/dashboards:ro
+      - ../grafana/provisioning/datasources:/etc/grafana/provisioning/datasources:ro
+      - grafana:/var/lib/grafana
+
+  # The simulated history is older than the rules, so these dashboards must work without them.
+  simulator-grafana:
+    <<: *grafana
+    profiles: [simulate]
     volumes:
       - ../grafana/dashboards:/etc/perfd/dashboards:ro
       - ../grafana/provisioning/dashboards:/etc/grafana/provisioning/dashboards:ro
@@ -96,5 +122,6 @@ services:
 volumes:
   records:
   prometheus:
+  alertmanager:
   grafana:
   history:

@@ -361,9 +361,9 @@ groups:
             and on (run) count by (run) (group without (instance, job, node, host, pod, container, endpoint, service, namespace) (
               perfd_run_labels and on (run, instance) max by (run, instance) (perfd_run_start_time_seconds) >= on (run) group_left () max by (run) (perfd_run_start_time_seconds) - 60
             )) == 1
-            or on (run) topk by (run) (1, max by (run, label_team, label_project, label_user, label_slurm_job, label_slurm_account, label_slurm_partition, label_k8s_namespace) (
+            or on (run) 1 + 0 * topk by (run) (1, max by (run, label_team, label_project, label_user, label_slurm_job, label_slurm_account, label_slurm_partition, label_k8s_namespace) (
               perfd_run_labels * on (run, instance) group_left () max by (run, instance) (perfd_run_start_time_seconds)
-            )) ^ 0
+            ))
             or on (run) group by (run) (perfd_run_start_time_seconds)
           )
 
@@ -371,7 +371,7 @@ groups:
       - record: run:perfd_owner:info
         expr: |
           topk by (run) (1, group without (alertname, alertstate, severity) (ALERTS{alertname=~"PerfdRunStalled|PerfdRunDown"}))
-          or on (run) topk by (run) (1, last_over_time(run:perfd_labels:timestamp_seconds[2h])) ^ 0
+          or on (run) 1 + 0 * topk by (run) (1, last_over_time(run:perfd_labels:timestamp_seconds[2h]))
           or on (run) group by (run) (last_over_time(run:perfd_state:code[2h]))
 
       # When a daemon with live ranks last answered, if it no longer does. This ends once the run has
@@ -398,14 +398,17 @@ groups:
       # Their processes: the live one, or else the newest. Without rank series, only the daemon is known.
       - record: run_rank:perfd_suspect_process:info
         expr: |
-          topk by (run, rank) (1, max by (run, rank, host, instance, uuid) (
+          1 + 0 * topk by (run, rank) (1, max by (run, rank, host, instance, uuid) (
             (
               perfd_rank_info and on (run, instance) perfd_local_devices > 0
-              or on (run, rank) last_over_time(perfd_rank_info[30m]) * on (run, instance) group_left ()
+              or on (run, rank) (
+                last_over_time(perfd_rank_info{uuid!=""}[30m])
+                or on (run, rank, instance) last_over_time(perfd_rank_info{uuid=""}[30m])
+              ) * on (run, instance) group_left ()
                 max by (run, instance) (last_over_time(perfd_run_start_time_seconds[30m]))
               or on (run, rank) perfd_run_finding{rank!=""}
             ) and on (run, rank) run_rank_kind:perfd_suspect:info
-          )) ^ 0
+          ))
 
       - record: instance_gpu:perfd_suspect_gpu:info
         expr: |
@@ -487,11 +490,12 @@ groups:
       - record: run_uuid:perfd_gpu_user:timestamp_seconds
         expr: |
           max by (run, uuid) (
-            (last_over_time(perfd_local_gpu_info[3m]) and on (uuid) instance_gpu_problem:perfd_gpu:info)
-            * ignoring (uuid) group_left () last_over_time(perfd_run_start_time_seconds[3m])
+            (last_over_time(perfd_local_gpu_info[90s]) and on (uuid) instance_gpu_problem:perfd_gpu:info)
+            * ignoring (uuid) group_left () last_over_time(perfd_run_start_time_seconds[90s])
           )
 
       # A problem keeps the first run that it hit. Otherwise each new job would make a new alert.
+      # A later sign of the same fault also names that run, if no other run is on the GPU.
       - record: instance_gpu_run:perfd_gpu:info
         expr: |
           instance_gpu_problem:perfd_gpu:info * on (uuid, problem) group_left (run, label_team, label_project, label_user, label_slurm_job, label_slurm_account, label_slurm_partition, label_k8s_namespace)
@@ -500,8 +504,9 @@ groups:
             ))
           or on (uuid, problem) instance_gpu_problem:perfd_gpu:info
             * on (uuid) group_left (run, label_team, label_project, label_user, label_slurm_job, label_slurm_account, label_slurm_partition, label_k8s_namespace) (
-              topk by (uuid) (1, run_uuid:perfd_gpu_user:timestamp_seconds) ^ 0
+              group by (run, uuid) (bottomk by (uuid) (1, run_uuid:perfd_gpu_user:timestamp_seconds))
               * on (run) group_left (label_team, label_project, label_user, label_slurm_job, label_slurm_account, label_slurm_partition, label_k8s_namespace) run:perfd_owner:info
+              or on (uuid) topk by (uuid) (1, ALERTS{alertname="PerfdGpuFaulty", run!=""})
             )
           or on (uuid, problem) instance_gpu_problem:perfd_gpu:info
 
@@ -1032,13 +1037,13 @@ groups:
       - record: run:perfd_culprit:info
         expr: |
           label_replace(
-            topk by (run) (1,
+            1 + 0 * topk by (run) (1,
               instance_run:perfd_lost:timestamp_seconds and (
                 instance_run:perfd_lost:timestamp_seconds and on (instance) up == 0 or instance_run:perfd_lost:timestamp_seconds and on (run) run:perfd_state:code
               )
               unless instance_run:perfd_lost:timestamp_seconds + 150 < on (run) group_left ()
                 max_over_time(timestamp(run:perfd_state:code == 6)[30m:30s])
-            ) ^ 0,
+            ),
             "fault", "node", "", ""
           )
           or on (run) label_replace(
@@ -1085,7 +1090,7 @@ groups:
             {{ if eq $labels.fault "node" }}Check whether the node is down, or only its daemon. If the node
             is down, restart the job without it.{{ else if eq $labels.fault "gpu" }}Drain the node, and
             restart the job on other GPUs.{{ else }}{{ if not $labels.rank }}{{
-            range printf `topk(5, run_rank_kind:perfd_located:info{kind=~"hung_rank|failed_rank", rank!="", run=%q})` $labels.run | query }}Rank {{ .Labels.rank }}
+            range printf `topk(5, run_rank_kind:perfd_located:info{kind=~"hung_rank|failed_rank", rank!="", run=%q})` $labels.run | query | sortByLabel "rank" }}Rank {{ .Labels.rank }}
             on {{ or .Labels.host .Labels.instance }} is a suspect. {{ end }}{{ end }}Run `perfd stacks` to see
             which rank stopped first. Read its log, and then restart the job.{{ end }}
           dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
@@ -1147,13 +1152,19 @@ groups:
           (run_phase:perfd_seconds:increase2m{phase!=""}), "cause", "communication", "", "")
 
       # A part of the rates below.
+      - record: run:perfd_has_phases:info
+        expr: |
+          group by (run) (perfd_local_phase_seconds_total)
+
+      # A part of the rates below.
       - record: run_cause:perfd_computing:info
         expr: |
-          (label_replace(sum by (run) (increase(perfd_local_capacity_flops_total[120s])) > 0 and on (run)
+          group by (run, cause) (label_replace(group by (run) (sum by (run)
+          (increase(perfd_local_capacity_flops_total[120s])) > 0) and on (run)
           run_phase:perfd_seconds:increase2m{phase=~"forward|backward"}, "cause", "kernels", "", "") or on
-          (run) label_replace(sum by (run) (increase(perfd_local_capacity_flops_total[120s])) > 0, "cause",
-          "untimed", "", "") or on (run) label_replace(run:perfd_device_seconds:increase2m, "cause",
-          "no_flops", "", "")) ^ 0
+          (run) label_replace(group by (run) (sum by (run) (increase(perfd_local_capacity_flops_total[120s]))
+          > 0), "cause", "untimed", "", "") or on (run) label_replace(run:perfd_device_seconds:increase2m,
+          "cause", "no_flops", "", ""))
 
       # Devices that the run holds, start-up included.
       - record: run:perfd_used:devices
@@ -1184,7 +1195,7 @@ groups:
           (run_phase:perfd_seconds:increase2m{phase="rest"} unless on (run)
           run_phase:perfd_seconds:increase2m{phase=~"forward|backward"}), "cause", "$1", "phase", "(.+)") or
           label_replace(run_activity:perfd_seconds:increase2m{activity=~"data"} unless on (run)
-          run_phase:perfd_seconds:increase2m{phase!=""}, "cause", "$1", "activity", "(.+)") or
+          run:perfd_has_phases:info, "cause", "$1", "activity", "(.+)") or
           run_cause:perfd_transfer_seconds:increase2m or label_replace(sum by (run)
           (run_phase:perfd_seconds:increase2m{phase="communication"}) - sum by (run)
           (run_cause:perfd_transfer_seconds:increase2m or (sum by (run)
@@ -1192,18 +1203,20 @@ groups:
           (run) (run_activity:perfd_seconds:increase2m{activity=~"eval|checkpoint|other|stalled"}))), "cause",
           "waiting", "", "") or (sum by (run) (run_phase:perfd_seconds:increase2m{phase=~"forward|backward"})
           or sum by (run) (run_phase:perfd_seconds:increase2m{phase="rest"} or
-          run_activity:perfd_seconds:increase2m{activity=~"step"} unless on (run)
-          run_phase:perfd_seconds:increase2m{phase!=""} or -(sum by (run)
-          (run_cause:perfd_pause_seconds:increase2m or run_cause:perfd_stall_seconds:increase2m) - sum by
-          (run) (run_activity:perfd_seconds:increase2m{activity=~"eval|checkpoint|other|stalled"})) unless on
-          (run) run_phase:perfd_seconds:increase2m{phase="communication"})) * on (run) group_left (cause)
+          run_activity:perfd_seconds:increase2m{activity=~"step"} unless on (run) run:perfd_has_phases:info or
+          -(sum by (run) (run_cause:perfd_pause_seconds:increase2m or
+          run_cause:perfd_stall_seconds:increase2m) - sum by (run)
+          (run_activity:perfd_seconds:increase2m{activity=~"eval|checkpoint|other|stalled"})) unless on (run)
+          run_phase:perfd_seconds:increase2m{phase="communication"})) * on (run) group_left (cause)
           run_cause:perfd_computing:info)) / 120
 
       # The devices that those are divided by.
       - record: run:perfd_after_startup:devices
         expr: |
-          (sum by (run)
-          (run_activity:perfd_seconds:increase2m{activity=~"step|data|eval|checkpoint|other|stalled"})) / 120
+          (sum by (run) (run_phase:perfd_seconds:increase2m{phase!=""} or
+          run_activity:perfd_seconds:increase2m{activity=~"step|data"} unless on (run)
+          run:perfd_has_phases:info or
+          run_activity:perfd_seconds:increase2m{activity=~"eval|checkpoint|other|stalled"})) / 120
 
       # FLOP/s by their kind. The cause that computes has minus their sum.
       - record: run_cause:perfd_work:flops
@@ -1224,9 +1237,9 @@ groups:
           (run_phase:perfd_seconds:increase2m{phase="rest"} unless on (run)
           run_phase:perfd_seconds:increase2m{phase=~"forward|backward"}), "cause", "$1", "phase", "(.+)") or
           label_replace(run_activity:perfd_seconds:increase2m{activity=~"data"} unless on (run)
-          run_phase:perfd_seconds:increase2m{phase!=""}, "cause", "$1", "activity", "(.+)") or
-          label_replace(sum by (run) (run_phase:perfd_seconds:increase2m{phase="communication"}) - sum by
-          (run) (run_cause:perfd_transfer_seconds:increase2m or (sum by (run)
+          run:perfd_has_phases:info, "cause", "$1", "activity", "(.+)") or label_replace(sum by (run)
+          (run_phase:perfd_seconds:increase2m{phase="communication"}) - sum by (run)
+          (run_cause:perfd_transfer_seconds:increase2m or (sum by (run)
           (run_cause:perfd_pause_seconds:increase2m or run_cause:perfd_stall_seconds:increase2m) - sum by
           (run) (run_activity:perfd_seconds:increase2m{activity=~"eval|checkpoint|other|stalled"}))), "cause",
           "waiting", "", "") or
@@ -1241,20 +1254,20 @@ groups:
           (max_over_time(perfd_local_peak_flops_per_second[120s])) > 0) / ((sum by (run)
           (run_phase:perfd_seconds:increase2m{phase=~"forward|backward"}) or sum by (run)
           (run_phase:perfd_seconds:increase2m{phase="rest"} or
-          run_activity:perfd_seconds:increase2m{activity=~"step"} unless on (run)
-          run_phase:perfd_seconds:increase2m{phase!=""} or -(sum by (run)
-          (run_cause:perfd_pause_seconds:increase2m or run_cause:perfd_stall_seconds:increase2m) - sum by
-          (run) (run_activity:perfd_seconds:increase2m{activity=~"eval|checkpoint|other|stalled"})) unless on
-          (run) run_phase:perfd_seconds:increase2m{phase="communication"})) > 0) < 0.2) / 0.4) * (1 - sum by
-          (run) (increase(perfd_local_padding_flops_total[120s])) / (run:perfd_hardware_flops:increase2m > 0))
-          * on (run) group_left (cause) run_cause:perfd_computing:info) * on (run) group_left () (sum by (run)
+          run_activity:perfd_seconds:increase2m{activity=~"step"} unless on (run) run:perfd_has_phases:info or
+          -(sum by (run) (run_cause:perfd_pause_seconds:increase2m or
+          run_cause:perfd_stall_seconds:increase2m) - sum by (run)
+          (run_activity:perfd_seconds:increase2m{activity=~"eval|checkpoint|other|stalled"})) unless on (run)
+          run_phase:perfd_seconds:increase2m{phase="communication"})) > 0) < 0.2) / 0.4) * (1 - sum by (run)
+          (increase(perfd_local_padding_flops_total[120s])) / (run:perfd_hardware_flops:increase2m > 0)) * on
+          (run) group_left (cause) run_cause:perfd_computing:info) * on (run) group_left () (sum by (run)
           (run_phase:perfd_seconds:increase2m{phase=~"forward|backward"}) or sum by (run)
           (run_phase:perfd_seconds:increase2m{phase="rest"} or
-          run_activity:perfd_seconds:increase2m{activity=~"step"} unless on (run)
-          run_phase:perfd_seconds:increase2m{phase!=""} or -(sum by (run)
-          (run_cause:perfd_pause_seconds:increase2m or run_cause:perfd_stall_seconds:increase2m) - sum by
-          (run) (run_activity:perfd_seconds:increase2m{activity=~"eval|checkpoint|other|stalled"})) unless on
-          (run) run_phase:perfd_seconds:increase2m{phase="communication"})))) / 120
+          run_activity:perfd_seconds:increase2m{activity=~"step"} unless on (run) run:perfd_has_phases:info or
+          -(sum by (run) (run_cause:perfd_pause_seconds:increase2m or
+          run_cause:perfd_stall_seconds:increase2m) - sum by (run)
+          (run_activity:perfd_seconds:increase2m{activity=~"eval|checkpoint|other|stalled"})) unless on (run)
+          run_phase:perfd_seconds:increase2m{phase="communication"})))) / 120
 
       # Devices by activity.
       - record: run_cause:perfd_activity:devices

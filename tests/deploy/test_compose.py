@@ -25,9 +25,12 @@ def mounts(service):
 
 
 def test_only_the_default_profile_asks_for_a_gpu():
-    assert set(services()) == {"perfd", "prometheus", "grafana"}
+    assert set(services()) == {"perfd", "prometheus", "alertmanager", "grafana"}
     simulated = services("--profile=simulate")
-    assert set(simulated) == {"simulator", "simulator-history", "simulator-prometheus", "grafana"}
+    assert set(simulated) == {
+        *("simulator", "simulator-history", "simulator-prometheus", "simulator-grafana"),
+        "alertmanager",
+    }
     assert "nvidia" not in json.dumps(simulated)
     for name in ("simulator", "simulator-history"):
         assert _build_parser().parse_args(simulated[name]["command"]).nodes == 4  # one per target
@@ -60,8 +63,25 @@ def test_prometheus_finds_its_rules_and_targets(profile, name, targets, tmp_path
     assert len(yaml.safe_load(listed.read_text())) == targets
 
 
-def test_grafanas_provisioning_points_at_what_is_mounted():
-    grafana = services()["grafana"]
+def test_prometheus_sends_its_alerts_to_an_alertmanager_with_the_bundled_configuration():
+    require("amtool")
+    alertmanager = services()["alertmanager"]
+    ((target, source),) = mounts(alertmanager).items()
+    assert f"--config.file={target}" in alertmanager["command"]
+    assert source == ROOT / "grafana/alertmanager/perfd.yaml"
+    assert run(["amtool", "check-config", source]).returncode == 0
+    config = yaml.safe_load((ROOT / "deploy/prometheus/prometheus.yaml").read_text())
+    (static,) = config["alerting"]["alertmanagers"][0]["static_configs"]
+    assert static["targets"] == [f"alertmanager:{alertmanager['ports'][0]['target']}"]
+
+
+@pytest.mark.parametrize(
+    ("profile", "name", "folder"),
+    [("gpu", "grafana", "dashboards-with-rules"), ("simulate", "simulator-grafana", "dashboards")],
+)
+def test_grafanas_provisioning_points_at_what_is_mounted(profile, name, folder):
+    grafana = services(f"--profile={profile}")[name]
+    assert mounts(grafana)["/etc/perfd/dashboards"] == ROOT / "grafana" / folder
     mounted, environment = mounts(grafana), grafana["environment"]
 
     def provisioned(kind):

@@ -14,7 +14,7 @@ from perfd.devices.peaks import load_peaks_file, name_key
 from perfd.server.settings import read_settings
 from tests.support.kubernetes import api_server
 from tests.support.processes import ROOT, contents, require, run
-from tests.support.rule_cases import RULES
+from tests.support.prometheus import RULES
 
 CHART = ROOT / "deploy/helm/perfd"
 IMAGE = "--set=image.repository=example.org/perfd"
@@ -183,7 +183,8 @@ def test_the_daemon_is_told_the_charts_memory_limit(flags, size):
 def test_the_charts_files_are_plain_copies_of_the_generated_ones():
     assert [path for path in CHART.rglob("*") if path.is_symlink()] == []
     generated = contents(ROOT / "grafana")
-    expected = {path: data for path, data in generated.items() if path.parts[0] != "provisioning"}
+    unused = ("alertmanager", "provisioning")
+    expected = {path: data for path, data in generated.items() if path.parts[0] not in unused}
     copies = contents(CHART / "grafana")
     stale = [path for path in expected | copies if expected.get(path) != copies.get(path)]
     assert stale == [], "run `make chart-files`"
@@ -229,6 +230,7 @@ def test_the_dashboards_use_the_rules_if_the_chart_installs_those(copy, setting,
 def test_a_missing_or_empty_file_fails_if_it_is_asked_for(copy, part, damaged, is_emptied, named):
     for path in (copy / "grafana").glob(damaged):
         path.write_text("\n") if is_emptied else path.unlink()
+    require("helm")
     result = run(["helm", "template", copy, IMAGE, f"--set={part}.enabled=true"])
     assert (result.returncode, f"{named} is missing or empty" in result.stderr) == (1, True)
     assert "DaemonSet" in render(chart=copy)

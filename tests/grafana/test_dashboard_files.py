@@ -9,25 +9,46 @@ import promql_parser
 import pytest
 
 from perfd.metrics.catalog import GROUPS
-from tests.support.dashboards import BOARDS, FOLDER, WEB, interpolate, node
+from tests.support.dashboards import (
+    BOARDS,
+    DEFAULTS,
+    FOLDERS,
+    SETS,
+    WEB,
+    interpolate,
+    node,
+    panels_of,
+    targets_of,
+)
 from tests.support.processes import ROOT, contents, run
+from tests.support.prometheus import RULES
+from tests.support.rule_cases import ALERTS
 
 DATASOURCE = {"type": "prometheus", "uid": "${datasource}"}
 EXPORTED = {group.prefix + metric.name for group in GROUPS for metric in group.metrics} | {"up"}
-STAND_INS = {"__rate_interval": "8869s", "__interval": "7s", "__range": "9h"}
+STAND_INS = {"__rate_interval": "8869s", "__interval": "7s", "__range": "9h", **DEFAULTS}
+STAND_INS |= {"run": "x", "instance": "x"}
+RECORDED = set(re.findall(r"- record: (\S+)", RULES.read_text()))
 PANEL_TYPES = {
     "stat": "stat/panelcfg/x/StatPanelCfg",
     "table": "table/panelcfg/x/TablePanelCfg",
     "timeseries": "timeseries/panelcfg/x/TimeSeriesPanelCfg",
     "state-timeline": "statetimeline/panelcfg/x/StateTimelinePanelCfg",
+    "trend": "trend/panelcfg/x/TrendPanelCfg",
+    "text": "text/panelcfg/x/TextPanelCfg",
 }
 
 each_board = pytest.mark.parametrize("board", BOARDS.values(), ids=BOARDS)
+each_set = pytest.mark.parametrize("of", SETS)
+
+
+def trees(board):
+    return [promql_parser.parse(interpolate(t["expr"], STAND_INS)) for t in targets_of(board)]
 
 
 def styles(panel):
     """Every (setting, value) of a panel's fields, from its defaults and its overrides."""
-    config = panel["fieldConfig"]
+    config = panel.get("fieldConfig", {"defaults": {}})
     overridden = [p for override in config.get("overrides", []) for p in override["properties"]]
     return [*config["defaults"].items(), *((p["id"], p["value"]) for p in overridden)]
 
@@ -46,7 +67,44 @@ def selectors(expression, parents=()):
 def test_the_committed_files_are_current(tmp_path):
     result = run([sys.executable, "-m", "tools.dashboards", tmp_path], cwd=ROOT)
     assert result.returncode == 0, result.stderr
-    assert contents(tmp_path) == contents(FOLDER), "run `make dashboards`"
+    for folder in FOLDERS.values():
+        assert contents(tmp_path / folder.name) == contents(folder), "run `make dashboards`"
+
+
+def test_the_two_sets_differ_only_in_their_queries():
+    def without_queries(fields):
+        return {key: value for key, value in fields.items() if key not in ("expr", "query")}
+
+    plain, rules = (json.loads(json.dumps(s), object_hook=without_queries) for s in SETS.values())
+    assert plain == rules
+
+
+def test_queries_are_short_with_the_rules_and_fit_victoriametrics_without_them():
+    def longest(of):
+        values = {**STAND_INS, "run": "x" * 40}
+        queries = [t["expr"] for board in SETS[of].values() for t in targets_of(board)]
+        return max(len(text) for query in queries for text in (query, interpolate(query, values)))
+
+    assert longest("rules") <= 600
+    assert longest("plain") < 16384  # its -search.maxQueryLen
+
+
+def test_runs_first_screen_is_short_and_has_one_mfu():
+    top = [panel for panel in BOARDS["run"]["panels"] if panel["type"] != "row"]
+    rows = [panel for panel in BOARDS["run"]["panels"] if panel["type"] == "row"]
+    assert max(panel["gridPos"]["y"] + panel["gridPos"]["h"] for panel in top) <= 25
+    assert sum("MFU" in panel["title"] and panel["type"] == "stat" for panel in top) == 1
+    assert {row["collapsed"] for row in rows} == {True}
+
+
+def test_each_alert_links_to_its_own_runbook_panel_and_to_a_dashboard():
+    titles = {panel["id"]: panel["title"] for panel in BOARDS["runbook"]["panels"]}
+    for name, alert in ALERTS.items():
+        links = alert["annotations"]
+        panel_id = re.fullmatch(r".*/d/perfd-runbook\?viewPanel=(\d+)", links["runbook_url"])[1]
+        assert titles[int(panel_id)].startswith(f"{name}:")
+        board, variable = re.search(r"/d/perfd-(\w+)\?var-(\w+)=", links["dashboard_url"]).groups()
+        assert variable in [each["name"] for each in BOARDS[board]["templating"]["list"]]
 
 
 @each_board
@@ -55,41 +113,45 @@ def test_everything_uses_the_one_data_source_variable(board):
     assert (source["type"], source["name"], source["label"], source["query"]) == (
         *("datasource", "datasource", "Data source", "prometheus"),
     )
-    targets = [target for panel in board["panels"] for target in panel["targets"]]
-    assert all(each["datasource"] == DATASOURCE for each in (*others, *board["panels"], *targets))
-    assert all(variable["refresh"] == 2 for variable in others)  # on a new time range
+    assert source["current"]["value"] == "default"
+    queried = [each for each in others if each["type"] == "query"]
+    panels = [panel for panel in panels_of(board) if panel["type"] != "text"]
+    assert all(each["datasource"] == DATASOURCE for each in (*queried, *panels, *targets_of(board)))
+    assert all(variable["refresh"] == 2 for variable in queried)  # on a new time range
 
 
 @each_board
 def test_each_panel_has_a_title_a_description_a_unit_and_a_place_of_its_own(board):
-    cells = Counter()
-    for panel in board["panels"]:
+    for panel in (each for each in panels_of(board) if each["type"] != "text"):
         assert all((panel["title"], panel["description"], panel["fieldConfig"]["defaults"]["unit"]))
-        x, y, w, h = (panel["gridPos"][key] for key in "xywh")
-        cells.update((x + i, y + j) for i in range(w) for j in range(h))
-    rows = 1 + max(y for _, y in cells)
-    assert cells == Counter((x, y) for x in range(24) for y in range(rows))
-    for key in ("id", "title"):
-        assert len({panel[key] for panel in board["panels"]}) == len(board["panels"])
+    top = [panel for panel in board["panels"] if panel["type"] not in ("row", "text")]
+    for section in (top, *(panel["panels"] for panel in board["panels"] if "panels" in panel)):
+        cells = Counter()
+        for panel in section:
+            x, y, w, h = (panel["gridPos"][key] for key in "xywh")
+            cells.update((x + i, y + j) for i in range(w) for j in range(h))
+        rows = {y for _, y in cells}
+        assert cells == Counter((x, y) for x in range(24) for y in rows)
+    every = [*panels_of(board), *(panel for panel in board["panels"] if "panels" in panel)]
+    assert len({panel["id"] for panel in every}) == len(every)
+    assert len({panel["title"] for panel in panels_of(board)}) == len(panels_of(board))
 
 
 def test_each_unit_is_one_that_grafana_knows():
     units = "Object.keys(require('@grafana/data').getValueFormatterIndex())"
     script = f"require('./frames'); JSON.stringify({units})"
-    panels = [panel for board in BOARDS.values() for panel in board["panels"]]
+    panels = [panel for board in BOARDS.values() for panel in panels_of(board)]
     used = {value for panel in panels for key, value in styles(panel) if key == "unit"}
     assert used <= set(json.loads(node("-p", script)))
 
 
-@each_board
-def test_queries_use_exported_series_and_counters_only_under_rate_or_increase(board):
-    variables = {each["name"]: "x" for each in board["templating"]["list"]}
-    for target in (target for panel in board["panels"] for target in panel["targets"]):
-        tree = promql_parser.parse(interpolate(target["expr"], {**STAND_INS, **variables}))
+@each_set
+def test_queries_use_series_that_exist_and_counters_only_under_rate_or_increase(of):
+    for tree in (tree for board in SETS[of].values() for tree in trees(board)):
         found = list(selectors(tree))
         assert found
         for selector, parents in found:
-            assert selector.name in EXPORTED  # and so is no recording rule
+            assert selector.name in (EXPORTED | RECORDED if of == "rules" else EXPORTED)
             is_ranged = parents and isinstance(parents[0], promql_parser.MatrixSelector)
             function = parents[1].func.name if is_ranged else None
             # ECC errors matter until the reset that clears their count.
@@ -100,12 +162,11 @@ def test_queries_use_exported_series_and_counters_only_under_rate_or_increase(bo
                 assert parents[0].range.total_seconds() == (600 if is_the_rules else 8869)
 
 
-def test_the_run_dashboard_asks_only_about_its_run():
-    for target in (target for panel in BOARDS["run"]["panels"] for target in panel["targets"]):
-        tree = promql_parser.parse(interpolate(target["expr"], {**STAND_INS, "run": "x"}))
-        for selector, _ in selectors(tree):
-            narrowed = any(matcher.name == "run" for matcher in selector.matchers.matchers)
-            assert narrowed or selector.name.startswith("perfd_gpu_")
+@each_set
+def test_the_run_dashboard_asks_only_about_its_run(of):
+    for selector, _ in (each for tree in trees(SETS[of]["run"]) for each in selectors(tree)):
+        narrowed = any(matcher.name == "run" for matcher in selector.matchers.matchers)
+        assert narrowed or re.fullmatch(r"up|perfd_(gpu|nvml|build)_.*", selector.name)
 
 
 def test_links_lead_to_dashboards_and_variables_that_exist():
@@ -114,7 +175,7 @@ def test_links_lead_to_dashboards_and_variables_that_exist():
     for board in BOARDS.values():
         (menu,) = board["links"]
         assert (menu["type"], menu["tags"], menu["keepTime"]) == ("dashboards", board["tags"], True)
-        links = [v for panel in board["panels"] for key, v in styles(panel) if key == "links"]
+        links = [v for panel in panels_of(board) for key, v in styles(panel) if key == "links"]
         for (link,) in links:
             uid, variable = re.match(
                 r"/d/([\w-]+)\?var-(\w+)=\$\{\S+:percentencode\}&", link["url"]
@@ -131,9 +192,11 @@ def type_checks(board):
         return f"check<{kind}>({json.dumps(value)});"
 
     yield typed({**board, "panels": []}, "schema.Dashboard")
-    for panel in board["panels"]:
+    for row in (panel for panel in board["panels"] if "panels" in panel):
+        yield typed({**row, "panels": []}, "schema.RowPanel")
+    for panel in panels_of(board):
         module = panel["type"].replace("-", "")
-        custom = "{}" if module == "stat" else f"{module}.FieldConfig"
+        custom = "{}" if module in ("stat", "text") else f"{module}.FieldConfig"
         yield typed(panel, "schema.Panel")
         yield typed(panel["options"], f"{module}.Options")
         for key, value in styles(panel):

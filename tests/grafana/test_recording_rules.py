@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from perfd.accounting._kinds import KINDS
 from tests.support.processes import require, run
-from tests.support.rule_cases import RULES, Fleet
+from tests.support.prometheus import RULES
+from tests.support.rule_cases import Fleet
 from tools.rules import render
 
 MFU, TOKENS, COVERAGE = (
@@ -122,4 +123,4 @@ def test_the_committed_rules_are_current():
 
 def test_the_rules_take_their_thresholds_from_the_daemons_table(monkeypatch):
     monkeypatch.setitem(KINDS, "slow_device", replace(KINDS["slow_device"], threshold=1.37))
-    assert (") >= 1.37" in render(), ") >= 1.15" in render()) == (True, False)
+    assert ("median >= 1.37" in render(), "median >= 1.15" in render()) == (True, False)

@@ -15,6 +15,8 @@ SETS = {
 }
 BOARDS = SETS["plain"]
 WEB = ROOT / "tests/grafana/web"
+RUNS, PROBLEMS = "Runs, by recoverable GPU-hours", "Who is at fault, and what to do"
+PEAK = "Where the peak went in this time range"
 SCRAPE_SECONDS = 15
 DEFAULTS = dict.fromkeys(("gpu", "team", "user", "value", "runs"), ".*")
 DEFAULTS |= {"label": "project", "price": "0"}
@@ -74,12 +76,26 @@ class Page:
         self._values["__rate_interval"] = f"{max(seconds + SCRAPE_SECONDS, 4 * SCRAPE_SECONDS)}s"
 
     def options(self, variable):
+        """The values of a variable, by the text that its list shows."""
         (found,) = [each for each in self.board["templating"]["list"] if each["name"] == variable]
         query = interpolate(found["query"], self._values)
-        series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", query).groups()
-        span = {"start": self._from, "end": self._to, "match[]": series}
-        values = self._prometheus.api(f"label/{label}/values", **span)
-        return [value for value in values if re.search(found.get("regex", "").strip("/"), value)]
+        if match := re.fullmatch(r"label_values\((.+), (\w+)\)", query):
+            span = {"start": self._from, "end": self._to, "match[]": match[1]}
+            texts = self._prometheus.api(f"label/{match[2]}/values", **span)
+        else:
+            query = re.fullmatch(r"query_result\((.+)\)", query)[1]
+            texts = [
+                "{" + ",".join(f'{k}="{v}"' for k, v in each["metric"].items()) + "} 1 0"
+                for each in self._prometheus.api("query", query=query, time=self._to)["result"]
+            ]
+        pattern = re.compile(found.get("regex", "/^.*$/")[1:-1].replace("(?<", "(?P<"))
+        matches = (m for m in map(pattern.search, texts) if m)
+        return {m.groupdict().get("text", m[0]): m.groupdict().get("value", m[0]) for m in matches}
+
+    def choose(self, variable, text):
+        """As a click in the list does, or a link."""
+        self._values[variable] = self.options(variable)[text]
+        return self
 
     def panel(self, title):
         (panel,) = [panel for panel in self.panels if panel["title"] == title]
@@ -119,10 +135,13 @@ class Page:
         series = self.answers(self.panel(title))[query]
         return {labels.get(by): dict(points) for labels, points in series}
 
-    def tables(self):
-        """Each table's rows, after Grafana's own transformations, mappings and units."""
-        panels = [panel for panel in self.panels if panel["type"] in ("table", "trend")]
-        return json.loads(node("tables.js", input=json.dumps(self.dump(panels))))
+    def table(self, title):
+        return self.tables(title)[0]
+
+    def tables(self, *titles):
+        """The rows of these tables, after Grafana's own transformations, mappings and units."""
+        dump = self.dump([self.panel(title) for title in titles])
+        return list(json.loads(node("tables.js", input=json.dumps(dump))).values())
 
     def dump(self, panels):
         """The input of the scripts in tests/grafana/web."""

@@ -3,6 +3,7 @@
 import http.client
 import json
 import subprocess
+from collections import defaultdict
 from urllib.parse import urlencode
 
 import yaml
@@ -84,17 +85,17 @@ class _Database(Server):
         recorded = []
         for group in yaml.safe_load(RULES.read_text())["groups"]:
             for rule in (each for each in group["rules"] if "record" in each):
-                span = {"start": start, "end": end, "step": RULE_SECONDS}
                 results = [
-                    (
-                        {**each["metric"], "__name__": rule["record"]},
-                        {at: float(value) for at, value in each["values"]},
-                    )
-                    for each in self.api("query_range", query=rule["expr"], **span)["result"]
+                    ({**labels, "__name__": rule["record"]}, points)
+                    for labels, points in self._evaluate(rule["expr"], start, end)
                 ]
                 self.write(results, RULE_SECONDS, end)
                 recorded += results
         return recorded
+
+    def _evaluate(self, rule, start, end):
+        result = self.api("query_range", query=rule, start=start, end=end, step=RULE_SECONDS)
+        return [(s["metric"], {at: float(v) for at, v in s["values"]}) for s in result["result"]]
 
 
 class Prometheus(_Database):
@@ -137,6 +138,27 @@ class VictoriaMetrics(_Database):
         super().write(series, step, end)
         if series:
             request(self.address, "/internal/force_flush")
+
+    def _evaluate(self, rule, start, end):
+        """One time after the other, as vmalert does. Over a range, its `or on` mixes up labels."""
+        if " or on " not in " ".join(rule.split()):
+            return super()._evaluate(rule, start, end)
+        points = defaultdict(dict)
+        for at in range(start, end + 1, RULE_SECONDS):
+            for each in self.api("query", query=rule, time=at)["result"]:
+                points[frozenset(each["metric"].items())][at] = float(each["value"][1])
+        return [(dict(labels), each) for labels, each in points.items()]
+
+
+class VmAlert(Server):
+    """Evaluates rules on VictoriaMetrics, and writes their results back."""
+
+    ready_path = "/health"
+
+    def __init__(self, rules, store):
+        flags = [f"-rule={rules}", f"-datasource.url={store.url}", f"-remoteWrite.url={store.url}"]
+        flags += [f"-notifier.url={store.url}", "-remoteWrite.flushInterval=1s"]
+        super().__init__("vmalert", "-httpListenAddr", "-loggerLevel=ERROR", *flags)
 
 
 class Alertmanager(Server):

@@ -22,6 +22,8 @@ def _finish(rewrite: Callable[[str], str], matchers: str, fields: dict[str, Any]
         del fields["placement"]
     if "expr" in fields:
         fields["expr"] = promql.narrowed(rewrite(fields["expr"]), matchers)
+    if fields.get("type") == "query":  # a variable
+        fields["query"] = rewrite(fields["query"])
     return {key: value for key, value in fields.items() if key not in _NOT_IN_THE_SCHEMA}
 
 

@@ -160,7 +160,7 @@ def _attention() -> list[object]:
 
 
 def _usage(title: str, column: str, label: str) -> object:
-    owners = copied(labelled(f"{OWNERS} ^ 0", "owner", "none"), "owner", label)
+    owners = copied(labelled(f"1 + 0 * {OWNERS}", "owner", "none"), "owner", label)
 
     def summed(query: str) -> str:
         return f"sum by (owner) ({query} * on (run) group_left (owner) {owners})"

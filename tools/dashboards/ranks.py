@@ -25,6 +25,10 @@ def _table() -> object:
         {_RANKS} * on (uuid) group_left (instance, gpu) topk by (uuid) (1, perfd_gpu_up{{uuid!=""}}))"""
     per_flop = "max by (run, rank) (perfd_rank_compute_seconds_per_flop)"
     slowness = f"{per_flop} / on (run) group_left () run:perfd_peers_seconds_per_flop:median"
+    waits, steps = (
+        f"sum by (rank) (increase(perfd_rank_phase_seconds_total{matcher}[5m]))"
+        for matcher in ('{phase="communication"}', "")
+    )
     order = f"""max by (rank) (10 * run_rank:perfd_findings:count or round(run_rank:perfd_busy:ratio, 0.02))
         or 0 * group by (rank) (perfd_rank_info {_CURRENT})"""
     return table(
@@ -49,7 +53,7 @@ def _table() -> object:
         _own("Data wait", "data_ratio", "percentunit"),
         Column(
             "Waits for others",
-            query="max by (rank) (run_rank:perfd_communication:ratio)",
+            query=f"{waits} / ({steps} > 0) and on (rank) perfd_rank_step",
             unit="percentunit",
             decimals=0,
             width=130,

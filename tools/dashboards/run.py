@@ -8,10 +8,12 @@ from tools.dashboards.promql import total
 from tools.dashboards.tables import Column, table
 from tools.rules.promql import copied, labelled
 
+_MOST_BACKSLASHES = 8  # apart from each other, in a run's name
+
 
 def _headlines() -> list[object]:
     joined = f'label_join({promql.labels()}, "owner", ", ", "label_team", "label_user")'
-    trimmed = f'label_replace({joined}, "owner", "$1", "owner", "(?:, )?(.*?)(?:, )?")'
+    trimmed = f'label_replace({joined}, "owner", "$1", "owner", "(?:,.)?(.*?)(?:,.)?")'
     owner = number(
         "Owner",
         "The run's labels team and user. Set them with PERFD_LABELS.",
@@ -137,9 +139,20 @@ def _history() -> list[object]:
     ]
 
 
+def _run_variable() -> object:
+    """Return a list of runs whose values have each backslash doubled.
+
+    Grafana's format `doublequote` escapes only quotes, and none of its formats escapes both.
+    """
+    pairs = range(1, 2 * _MOST_BACKSLASHES, 2)
+    doubled = "".join(f"${{{n}}}${{{n + 1}}}${{{n + 1}}}" for n in pairs) + f"${{{pairs.stop + 1}}}"
+    parts = r"([^\\]*)(\\*)" * _MOST_BACKSLASHES + r"([^\\]*)"
+    runs = f"group by (run) ({total('run:perfd_live:devices')})"
+    query = f'query_result(label_replace({runs}, "value", "{doubled}", "run", `{parts}`))'
+    return panels.variable("run", "Run", query).regex('/^.run="(?<text>.*)",value="(?<value>.*)"/')
+
+
 def build() -> Dashboard:
-    # Grafana has no format that escapes both a quote and a backslash.
-    run = panels.variable("run", "Run", "label_values(perfd_local_devices, run)")
     rows = {
         "Ranks and GPUs": ranks.build(),
         "Throughput": spending.throughput(),
@@ -149,4 +162,4 @@ def build() -> Dashboard:
         "Memory and preparation": spending.memory_and_stages(),
     }
     first_screen = [*_headlines(), _problems(), _peak(), *_history()]
-    return panels.page("run", "Run", __doc__, [run.regex(r"/^[^\\]*$/")], first_screen, rows)
+    return panels.page("run", "Run", __doc__, [_run_variable()], first_screen, rows)

@@ -57,11 +57,12 @@
 - record: run_uuid:perfd_gpu_user:timestamp_seconds
   expr: |
     max by (run, uuid) (
-      (last_over_time(perfd_local_gpu_info[3m]) and on (uuid) instance_gpu_problem:perfd_gpu:info)
-      * ignoring (uuid) group_left () last_over_time(perfd_run_start_time_seconds[3m])
+      (last_over_time(perfd_local_gpu_info[90s]) and on (uuid) instance_gpu_problem:perfd_gpu:info)
+      * ignoring (uuid) group_left () last_over_time(perfd_run_start_time_seconds[90s])
     )
 
 # A problem keeps the first run that it hit. Otherwise each new job would make a new alert.
+# A later sign of the same fault also names that run, if no other run is on the GPU.
 - record: instance_gpu_run:perfd_gpu:info
   expr: |
     instance_gpu_problem:perfd_gpu:info * on (uuid, problem) group_left (run, @{owner_labels})
@@ -70,7 +71,8 @@
       ))
     or on (uuid, problem) instance_gpu_problem:perfd_gpu:info
       * on (uuid) group_left (run, @{owner_labels}) (
-        topk by (uuid) (1, run_uuid:perfd_gpu_user:timestamp_seconds) ^ 0
+        group by (run, uuid) (bottomk by (uuid) (1, run_uuid:perfd_gpu_user:timestamp_seconds))
         * on (run) group_left (@{owner_labels}) run:perfd_owner:info
+        or on (uuid) topk by (uuid) (1, ALERTS{alertname="PerfdGpuFaulty", run!=""})
       )
     or on (uuid, problem) instance_gpu_problem:perfd_gpu:info

@@ -9,9 +9,9 @@
     time() * (
       @{shared}
       and on (run) count by (run) (@{shared}) == 1
-      or on (run) topk by (run) (1, max by (run, @{owner_labels}) (
+      or on (run) 1 + 0 * topk by (run) (1, max by (run, @{owner_labels}) (
         perfd_run_labels * on (run, instance) group_left () @{start}
-      )) ^ 0
+      ))
       or on (run) group by (run) (perfd_run_start_time_seconds)
     )
 
@@ -19,7 +19,7 @@
 - record: run:perfd_owner:info
   expr: |
     topk by (run) (1, @{earlier("PerfdRunStalled|PerfdRunDown")})
-    or on (run) topk by (run) (1, last_over_time(run:perfd_labels:timestamp_seconds[2h])) ^ 0
+    or on (run) 1 + 0 * topk by (run) (1, last_over_time(run:perfd_labels:timestamp_seconds[2h]))
     or on (run) group by (run) (last_over_time(run:perfd_state:code[2h]))
 
 # When a daemon with live ranks last answered, if it no longer does. This ends once the run has
@@ -46,14 +46,17 @@
 # Their processes: the live one, or else the newest. Without rank series, only the daemon is known.
 - record: run_rank:perfd_suspect_process:info
   expr: |
-    topk by (run, rank) (1, max by (run, rank, host, instance, uuid) (
+    1 + 0 * topk by (run, rank) (1, max by (run, rank, host, instance, uuid) (
       (
         perfd_rank_info and on (run, instance) perfd_local_devices > 0
-        or on (run, rank) last_over_time(perfd_rank_info[30m]) * on (run, instance) group_left ()
+        or on (run, rank) (
+          last_over_time(perfd_rank_info{uuid!=""}[30m])
+          or on (run, rank, instance) last_over_time(perfd_rank_info{uuid=""}[30m])
+        ) * on (run, instance) group_left ()
           max by (run, instance) (last_over_time(perfd_run_start_time_seconds[30m]))
         or on (run, rank) perfd_run_finding{rank!=""}
       ) and on (run, rank) run_rank_kind:perfd_suspect:info
-    )) ^ 0
+    ))
 
 - record: instance_gpu:perfd_suspect_gpu:info
   expr: |

@@ -81,7 +81,9 @@ def _findings_earlier(span: str) -> str:
         return f"last_over_time(perfd_{series}{span})"
 
     of_ranks, key = last('run_finding{rank!=""}'), "run, rank, instance"
-    places = _places(key, last("rank_info"), last('gpu_up{uuid!=""}'), of_ranks)
+    # A rank has no UUID until its first report.
+    with_gpu, without = (last(f'rank_info{{uuid{test}""}}') for test in ("!=", "="))
+    places = _places(key, f"{with_gpu} or on ({key}) {without}", last('gpu_up{uuid!=""}'), of_ranks)
     # As in the rules, some causes count only if every daemon has named them.
     some, every = (
         f"count by (run, cause) ({last(f'run_bottleneck_ratio{matcher}')})"

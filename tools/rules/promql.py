@@ -29,8 +29,3 @@ def labelled(expression: str, label: str, value: str) -> str:
 
 def copied(expression: str, label: str, source: str) -> str:
     return f'label_replace({expression}, "{label}", "$1", "{source}", "(.+)")'
-
-
-def apart(*terms: str) -> str:
-    """Return all series of these terms, even those with equal labels, for an aggregation."""
-    return " or ".join(labelled(term, "term", str(number)) for number, term in enumerate(terms))

@@ -330,13 +330,13 @@
 - record: run:perfd_culprit:info
   expr: |
     label_replace(
-      topk by (run) (1,
+      1 + 0 * topk by (run) (1,
         @{lost} and (
           @{lost} and on (instance) up == 0 or @{lost} and on (run) run:perfd_state:code
         )
         unless @{lost} + 150 < on (run) group_left ()
           max_over_time(timestamp(run:perfd_state:code == @{code.running})[30m:30s])
-      ) ^ 0,
+      ),
       "fault", "node", "", ""
     )
     or on (run) label_replace(
@@ -383,6 +383,6 @@
       {{ if eq $labels.fault "node" }}Check whether the node is down, or only its daemon. If the node
       is down, restart the job without it.{{ else if eq $labels.fault "gpu" }}Drain the node, and
       restart the job on other GPUs.{{ else }}{{ if not $labels.rank }}{{
-      range printf `topk(5, @{at_fault[:-1]}, run=%q})` $labels.run | query }}Rank {{ .Labels.rank }}
+      range printf `topk(5, @{at_fault[:-1]}, run=%q})` $labels.run | query | sortByLabel "rank" }}Rank {{ .Labels.rank }}
       on {{ or .Labels.host .Labels.instance }} is a suspect. {{ end }}{{ end }}Run `perfd stacks` to see
       which rank stopped first. Read its log, and then restart the job.{{ end }}

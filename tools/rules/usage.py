@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from perfd.accounting._causes import GOOD_KERNELS_RATIO, POOR_KERNELS_RATIO
 from perfd.accounting._kinds import BOTTLENECK
-from tools.rules.promql import INTERVAL_SECONDS, OverSpan, Record, apart, copied, labelled
+from tools.rules.promql import INTERVAL_SECONDS, OverSpan, Record, copied, labelled
 
 _WINDOW_SECONDS = 120  # two scrapes at Prometheus's default interval
 _WINDOW = f"[{_WINDOW_SECONDS}s]"
@@ -97,7 +97,8 @@ class _Usage:
         return _by_run(self._rise("all_device_seconds"))
 
     def time_after_startup(self) -> str:
-        return _by_run(self._activities(f"step|data|{_PAUSES}|stalled"))
+        steps = f"{self.phases()} or {self._without_phases('step|data')}"
+        return _by_run(f"{steps} or {self._activities(f'{_PAUSES}|stalled')}")
 
     @_shared("run_cause:perfd_pause_seconds:increase2m")
     def _pauses(self) -> str:
@@ -113,12 +114,14 @@ class _Usage:
         if self.is_short:
             each = f"{self._for_each_device('stalled')} and perfd_local_devices"
             return labelled(f"min by (run) ({each}) * {self._size()}", "cause", "stalled")
-        idle, paused = (
+        # The longest-lived daemons show how much of the pauses the other nodes took for a stall.
+        stalled, paused, idle = (
             f"max by (run) ({self._for_each_device(names)})"
-            for names in (f"{_PAUSES}|stalled", _PAUSES)
+            for names in ("stalled", _PAUSES, f"{_PAUSES}|stalled")
         )
-        bounds = _by_run(self._activities("stalled")), f"({idle} - {paused}) * {self._size()}"
-        return labelled(f"min by (run) ({apart(*bounds)})", "cause", "stalled")
+        marking = f"{_by_run(self._activities(_PAUSES))} / clamp_min({paused}, 1e-9)"
+        mistaken = f"({stalled} + {paused} - {idle}) * ({self._size()} - {marking})"
+        return labelled(f"{_by_run(self._activities('stalled'))} - {mistaken}", "cause", "stalled")
 
     def _pauses_in_steps(self) -> str:
         """Return the time of pauses that the other nodes took for a long step."""
@@ -141,8 +144,14 @@ class _Usage:
         others = _by_run(f"{self._transfer()} or {self._pauses_in_steps()}")
         return labelled(f"{waits} - {others}", "cause", "waiting")
 
+    @_shared("run:perfd_has_phases:info")
+    def _has_phases(self) -> str:
+        """A new counter has no rise yet in its first short window."""
+        phases = "perfd_local_phase_seconds_total" if self.is_short else self._daemons_phases()
+        return f"group by (run) ({phases})"
+
     def _without_phases(self, activity: str) -> str:
-        return f"{self._activities(activity)} unless on (run) {self.phases()}"
+        return f"{self._activities(activity)} unless on (run) {self._has_phases()}"
 
     def _computing(self) -> str:
         """Return the time in which the FLOPs ran: the passes, or else the untimed part of a step."""
@@ -153,13 +162,14 @@ class _Usage:
 
     @_shared("run_cause:perfd_computing:info")
     def _name_of_computing(self) -> str:
-        has_flops = f"{self.flops('capacity')} > 0"
+        # Without `group`, VictoriaMetrics's `or on` would give the next cause this one's name.
+        has_flops = f"group by (run) ({self.flops('capacity')} > 0)"
         causes = (
             labelled(f"{has_flops} and on (run) {self._passes()}", "cause", "kernels"),
             labelled(has_flops, "cause", "untimed"),
             labelled(self.all_time(), "cause", "no_flops"),
         )
-        return f"({' or on (run) '.join(causes)}) ^ 0"
+        return f"group by (run, cause) ({' or on (run) '.join(causes)})"
 
     def _as_computing(self, expression: str) -> str:
         return f"{expression} * on (run) group_left (cause) {self._name_of_computing()}"
