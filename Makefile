@@ -79,6 +79,7 @@ preview: dashboards
 	@sh tests/support/get-prometheus.sh $(BIN)
 	cd $(WEB) && npm install --no-audit --no-fund
 	$(BIN)/python -m tests.grafana.preview build/preview
+	cp build/preview/fleet.png build/preview/run.png docs/images
 
 screenshots: $(VENV)/installed
 	$(BIN)/python -m tests.cli.screenshots docs/images

@@ -795,7 +795,7 @@ def a_full_daemon_and_a_trainer_without_the_token(fleet):
 @case(quiet="PerfdRefusals")
 def a_few_refusals(fleet):
     for count in range(20):
-        fleet.node("a").refusals = {"headers": min(count, 3)}
+        fleet.node("a").refusals = {"connections": min(count, 3)}
         fleet.wait(0.5)
 
 

@@ -65,26 +65,28 @@ def throughput() -> list[object]:
 
 
 def time() -> list[object]:
-    def shares(title: str, description: str, record: str, label: str, width: int) -> object:
-        parts = f"clamp_min({total(record, _RECENT)}, 0)"
-        line = Line(f"{parts} / on (run) group_left () (sum by (run) ({parts}) > 0)", label)
-        panel = chart(title, description, "percentunit", line, stacked=True, width=width)
+    def shares(title: str, description: str, parts: str, whole: str, label: str) -> object:
+        whole = f"sum by (run) ({total(whole, _RECENT)}) > 0"
+        line = Line(
+            f"clamp_min({total(parts, _RECENT)}, 0) / on (run) group_left () ({whole})", label
+        )
+        panel = chart(title, description, "percentunit", line, stacked=True, width=10)
         return panel.max(1).max_data_points(FEW_POINTS)
 
     activities = shares(
         "Time by activity",
         "What the run's GPUs were doing. Waits for data are timed on the host.",
         "run_cause:perfd_activity:devices",
+        "run:perfd_used:devices",
         "{{cause}}",
-        10,
     )
     phases = shares(
         "Step time by phase",
         "Each moment of a step belongs to one phase. Communication is only the time for which "
         "compute waited on a collective or a peer.",
         "run_phase:perfd_time:devices",
+        "run_phase:perfd_time:devices",
         "{{phase}}",
-        10,
     )
     return [
         coloured(activities, ACTIVITY_COLOURS),

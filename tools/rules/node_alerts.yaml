@@ -40,13 +40,17 @@
       give the daemon's container access to the GPUs.
 
 # A refused trainer keeps trying. A few refusals, such as from a port scan, do not alert.
+# A snapshot that passes a limit on its own size counts as invalid.
 - alert: PerfdRefusals
   expr: |
     max without (result, limit) (
       label_replace(
         rate(perfd_snapshots_total{result=~"denied|invalid"}[2m]), "reason", "$1", "result", "(.+)"
       )
-      or label_replace(rate(perfd_refusals_total[2m]), "reason", "$1", "limit", "(.+)")
+      or label_replace(
+        rate(perfd_refusals_total{limit=~"runs|ranks|memory|connections|buffers"}[2m]),
+        "reason", "$1", "limit", "(.+)"
+      )
     ) > 0
   for: 5m
   labels:

@@ -38,20 +38,26 @@
       or label_replace(run_rank:perfd_host:ratio, "part", "host", "", "")
     )
 
-# A rank is not slow if it only waits for a peer's loader, or has much longer sequences. At most
-# half of the ranks pass the first test, so a quartile is close enough for the others.
-- record: run_rank:perfd_slow_device:ratio
+# The few ranks that stand out. Each read of all ranks costs time, so the next rules share these.
+- record: run_rank:perfd_more_work:ratio
+  expr: |
+    max by (run, rank) (perfd_rank_step_flops)
+      / on (run) group_left () run:perfd_peers_step_flops:median > 1.02
+
+- record: run_rank:perfd_more_time:ratio
   expr: |
     max by (run, rank) (@{per_flop})
       / on (run) group_left () run:perfd_peers_seconds_per_flop:median >= @{slow_device.threshold}
+
+# A rank is not slow if it only waits for a peer's loader, or has much longer sequences. For the
+# first test, a quartile is close enough to the median.
+- record: run_rank:perfd_slow_device:ratio
+  expr: |
+    run_rank:perfd_more_time:ratio
     and run_rank:perfd_busy:ratio >= on (run) group_left () (
       quantile by (run) (0.25, run_rank:perfd_busy:ratio) + @{slow_device.min_cost}
     )
-    unless (
-      max by (run, rank) (@{per_flop} ^ 2 / perfd_rank_step_flops) < on (run) group_left () (
-        run:perfd_peers_seconds_per_flop:median ^ 2 / run:perfd_peers_step_flops:median
-      )
-    )
+    unless run_rank:perfd_more_time:ratio ^ 2 < run_rank:perfd_more_work:ratio
 
 # Its peers must really wait for it. A rank with more work may need more time for it.
 - record: run_rank:perfd_slow_host:ratio
@@ -63,9 +69,8 @@
     and run_rank:perfd_communication:ratio <= on (run) group_left () (
       quantile by (run) (0.75, run_rank:perfd_communication:ratio) - @{slow_host.threshold} / 2
     )
-    unless run_rank:perfd_host:ratio / max by (run, rank) (perfd_rank_step_flops) < on (run) group_left () (
-      @{slow_host_factor} * run:perfd_peers_host:median / run:perfd_peers_step_flops:median
-    )
+    unless run_rank:perfd_host:ratio / run_rank:perfd_more_work:ratio
+      < on (run) group_left () @{slow_host_factor} * run:perfd_peers_host:median
 
 - record: run_rank:perfd_slow_input:ratio
   expr: |
@@ -76,8 +81,7 @@
 # The excess must be more than varying batches give by chance. A faster device may get more work.
 - record: run_rank:perfd_imbalance:ratio
   expr: |
-    max by (run, rank) (perfd_rank_step_flops) / on (run) group_left () run:perfd_peers_step_flops:median
-    >= on (run) group_left () clamp_min(
+    run_rank:perfd_more_work:ratio >= on (run) group_left () clamp_min(
       exp(7 * quantile by (run) (0.75, perfd_rank_step_flops_error_ratio)), @{imbalance.threshold}
     )
     unless on (run) @{mixed_peaks}
@@ -146,9 +150,9 @@
         perfd_run_finding and ignoring (kind, rank) perfd_local_devices > 0
         unless (perfd_run_finding{rank!=""} and on (run, kind) run_kind:perfd_compared:info)
         unless (
-          perfd_run_finding{kind="slow_input", rank=""} and on (run) 2 * count by (run) (
-            perfd_rank_data_ratio < @{slow_input.threshold}
-          ) >= count by (run) (perfd_rank_data_ratio)
+          perfd_run_finding{kind="slow_input", rank=""}
+          and on (run) run:perfd_peers_data:median < @{slow_input.threshold}
+          and on (run) @{several_daemons}
         )
         unless (perfd_run_finding{kind="bottleneck"} unless on (run) run_cause:perfd_bottleneck:ratio)
       )

@@ -147,17 +147,18 @@ class _Usage:
     @_shared("run:perfd_has_phases:info")
     def _has_phases(self) -> str:
         """A new counter has no rise yet in its first short window."""
-        phases = "perfd_local_phase_seconds_total" if self.is_short else self._daemons_phases()
+        one = '="data"'  # every run with phases has this one
+        phases = self._daemons_phases(one)
+        phases = f"perfd_local_phase_seconds_total{{phase{one}}}" if self.is_short else phases
         return f"group by (run) ({phases})"
 
     def _without_phases(self, activity: str) -> str:
         return f"{self._activities(activity)} unless on (run) {self._has_phases()}"
 
-    def _computing(self) -> str:
+    def _computing(self, *more: str) -> str:
         """Return the time in which the FLOPs ran: the passes, or else the untimed part of a step."""
-        rest, waits = self.phases('="rest"'), self.phases('="communication"')
-        pauses = f"-{self._pauses_in_steps()} unless on (run) {waits}"
-        untimed = _by_run(f"{rest} or {self._without_phases('step')} or {pauses}")
+        rest = self.phases('="rest"')
+        untimed = _by_run(" or ".join([rest, self._without_phases("step"), *more]))
         return f"({_by_run(self._passes())} or {untimed})"
 
     @_shared("run_cause:perfd_computing:info")
@@ -181,6 +182,8 @@ class _Usage:
         return copied(own, "cause", "phase")
 
     def time_by_cause(self) -> str:
+        waits = self.phases('="communication"')
+        pauses = f"-{self._pauses_in_steps()} unless on (run) {waits}"
         return _by_cause(
             self._pauses(),
             self._stalls(),
@@ -188,7 +191,7 @@ class _Usage:
             copied(self._without_phases("data"), "cause", "activity"),
             self._transfer(),
             self._waiting(),
-            self._as_computing(self._computing()),
+            self._as_computing(self._computing(pauses)),
         )
 
     def flops_by_cause(self) -> str:

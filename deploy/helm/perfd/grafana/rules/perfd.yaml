@@ -223,20 +223,26 @@ groups:
             or label_replace(run_rank:perfd_host:ratio, "part", "host", "", "")
           )
 
-      # A rank is not slow if it only waits for a peer's loader, or has much longer sequences. At most
-      # half of the ranks pass the first test, so a quartile is close enough for the others.
-      - record: run_rank:perfd_slow_device:ratio
+      # The few ranks that stand out. Each read of all ranks costs time, so the next rules share these.
+      - record: run_rank:perfd_more_work:ratio
+        expr: |
+          max by (run, rank) (perfd_rank_step_flops)
+            / on (run) group_left () run:perfd_peers_step_flops:median > 1.02
+
+      - record: run_rank:perfd_more_time:ratio
         expr: |
           max by (run, rank) (perfd_rank_compute_seconds_per_flop)
             / on (run) group_left () run:perfd_peers_seconds_per_flop:median >= 1.15
+
+      # A rank is not slow if it only waits for a peer's loader, or has much longer sequences. For the
+      # first test, a quartile is close enough to the median.
+      - record: run_rank:perfd_slow_device:ratio
+        expr: |
+          run_rank:perfd_more_time:ratio
           and run_rank:perfd_busy:ratio >= on (run) group_left () (
             quantile by (run) (0.25, run_rank:perfd_busy:ratio) + 0.02
           )
-          unless (
-            max by (run, rank) (perfd_rank_compute_seconds_per_flop ^ 2 / perfd_rank_step_flops) < on (run) group_left () (
-              run:perfd_peers_seconds_per_flop:median ^ 2 / run:perfd_peers_step_flops:median
-            )
-          )
+          unless run_rank:perfd_more_time:ratio ^ 2 < run_rank:perfd_more_work:ratio
 
       # Its peers must really wait for it. A rank with more work may need more time for it.
       - record: run_rank:perfd_slow_host:ratio
@@ -248,9 +254,8 @@ groups:
           and run_rank:perfd_communication:ratio <= on (run) group_left () (
             quantile by (run) (0.75, run_rank:perfd_communication:ratio) - 0.1 / 2
           )
-          unless run_rank:perfd_host:ratio / max by (run, rank) (perfd_rank_step_flops) < on (run) group_left () (
-            1.5 * run:perfd_peers_host:median / run:perfd_peers_step_flops:median
-          )
+          unless run_rank:perfd_host:ratio / run_rank:perfd_more_work:ratio
+            < on (run) group_left () 1.5 * run:perfd_peers_host:median
 
       - record: run_rank:perfd_slow_input:ratio
         expr: |
@@ -261,8 +266,7 @@ groups:
       # The excess must be more than varying batches give by chance. A faster device may get more work.
       - record: run_rank:perfd_imbalance:ratio
         expr: |
-          max by (run, rank) (perfd_rank_step_flops) / on (run) group_left () run:perfd_peers_step_flops:median
-          >= on (run) group_left () clamp_min(
+          run_rank:perfd_more_work:ratio >= on (run) group_left () clamp_min(
             exp(7 * quantile by (run) (0.75, perfd_rank_step_flops_error_ratio)), 1.15
           )
           unless on (run) max by (run) (perfd_local_peak_flops_per_second / (perfd_local_devices > 0))
@@ -333,9 +337,9 @@ groups:
               perfd_run_finding and ignoring (kind, rank) perfd_local_devices > 0
               unless (perfd_run_finding{rank!=""} and on (run, kind) run_kind:perfd_compared:info)
               unless (
-                perfd_run_finding{kind="slow_input", rank=""} and on (run) 2 * count by (run) (
-                  perfd_rank_data_ratio < 0.1
-                ) >= count by (run) (perfd_rank_data_ratio)
+                perfd_run_finding{kind="slow_input", rank=""}
+                and on (run) run:perfd_peers_data:median < 0.1
+                and on (run) count by (run) (perfd_local_devices > 0) > 1
               )
               unless (perfd_run_finding{kind="bottleneck"} unless on (run) run_cause:perfd_bottleneck:ratio)
             )
@@ -554,13 +558,17 @@ groups:
           runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=26820"
 
       # A refused trainer keeps trying. A few refusals, such as from a port scan, do not alert.
+      # A snapshot that passes a limit on its own size counts as invalid.
       - alert: PerfdRefusals
         expr: |
           max without (result, limit) (
             label_replace(
               rate(perfd_snapshots_total{result=~"denied|invalid"}[2m]), "reason", "$1", "result", "(.+)"
             )
-            or label_replace(rate(perfd_refusals_total[2m]), "reason", "$1", "limit", "(.+)")
+            or label_replace(
+              rate(perfd_refusals_total{limit=~"runs|ranks|memory|connections|buffers"}[2m]),
+              "reason", "$1", "limit", "(.+)"
+            )
           ) > 0
         for: 5m
         labels:
@@ -1154,7 +1162,7 @@ groups:
       # A part of the rates below.
       - record: run:perfd_has_phases:info
         expr: |
-          group by (run) (perfd_local_phase_seconds_total)
+          group by (run) (perfd_local_phase_seconds_total{phase="data"})
 
       # A part of the rates below.
       - record: run_cause:perfd_computing:info
@@ -1254,20 +1262,14 @@ groups:
           (max_over_time(perfd_local_peak_flops_per_second[120s])) > 0) / ((sum by (run)
           (run_phase:perfd_seconds:increase2m{phase=~"forward|backward"}) or sum by (run)
           (run_phase:perfd_seconds:increase2m{phase="rest"} or
-          run_activity:perfd_seconds:increase2m{activity=~"step"} unless on (run) run:perfd_has_phases:info or
-          -(sum by (run) (run_cause:perfd_pause_seconds:increase2m or
-          run_cause:perfd_stall_seconds:increase2m) - sum by (run)
-          (run_activity:perfd_seconds:increase2m{activity=~"eval|checkpoint|other|stalled"})) unless on (run)
-          run_phase:perfd_seconds:increase2m{phase="communication"})) > 0) < 0.2) / 0.4) * (1 - sum by (run)
-          (increase(perfd_local_padding_flops_total[120s])) / (run:perfd_hardware_flops:increase2m > 0)) * on
-          (run) group_left (cause) run_cause:perfd_computing:info) * on (run) group_left () (sum by (run)
+          run_activity:perfd_seconds:increase2m{activity=~"step"} unless on (run) run:perfd_has_phases:info))
+          > 0) < 0.2) / 0.4) * (1 - sum by (run) (increase(perfd_local_padding_flops_total[120s])) /
+          (run:perfd_hardware_flops:increase2m > 0)) * on (run) group_left (cause)
+          run_cause:perfd_computing:info) * on (run) group_left () (sum by (run)
           (run_phase:perfd_seconds:increase2m{phase=~"forward|backward"}) or sum by (run)
           (run_phase:perfd_seconds:increase2m{phase="rest"} or
-          run_activity:perfd_seconds:increase2m{activity=~"step"} unless on (run) run:perfd_has_phases:info or
-          -(sum by (run) (run_cause:perfd_pause_seconds:increase2m or
-          run_cause:perfd_stall_seconds:increase2m) - sum by (run)
-          (run_activity:perfd_seconds:increase2m{activity=~"eval|checkpoint|other|stalled"})) unless on (run)
-          run_phase:perfd_seconds:increase2m{phase="communication"})))) / 120
+          run_activity:perfd_seconds:increase2m{activity=~"step"} unless on (run)
+          run:perfd_has_phases:info)))) / 120
 
       # Devices by activity.
       - record: run_cause:perfd_activity:devices
