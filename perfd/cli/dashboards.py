@@ -18,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--use-rules",
         action="store_true",
-        help="write dashboards that read the rules. They are faster, but Prometheus must load rules/",
+        help="write faster dashboards, which need Prometheus to load rules/",
     )
     add(
         "--grafana-url",

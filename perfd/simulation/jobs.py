@@ -64,7 +64,7 @@ class Job:
             tag=self._name,
             labels={
                 "team": f"simulated-{recipe.team}",
-                "user": f"simulated-{name.split('-')[0]}-bot",
+                "user": "simulated-bot",
             },
         )
         self._ranks: dict[Card, Recorder] = {}

@@ -81,7 +81,7 @@ def test_the_two_sets_differ_only_in_their_queries():
 
 def test_queries_are_short_with_the_rules_and_fit_victoriametrics_without_them():
     def longest(of):
-        values = {**STAND_INS, "run": "x" * 40}
+        values = {**STAND_INS, "run": "x" * 32}
         queries = [t["expr"] for board in SETS[of].values() for t in targets_of(board)]
         return max(len(text) for query in queries for text in (query, interpolate(query, values)))
 

@@ -144,7 +144,7 @@ def test_a_healthy_run(show):
     assert {title: page.number(title) for title in expected} == approx(expected, rel=0.01)
     assert page.number("MFU in this range") == approx(0.42 / 2, rel=0.05)  # half was a hang
     assert page.number("Tokens trained") == approx(24 * 49152 * (11 - 5) * 60 / 6, rel=0.06)
-    assert list(page.numbers("Owner", "owner")) == ["simulated-base, simulated-pretrain-bot"]
+    assert list(page.numbers("Owner", "owner")) == ["simulated-base, simulated-bot"]
 
 
 def test_a_hang_reads_busy_and_names_its_gpu(show):

@@ -103,7 +103,8 @@ def _runs() -> object:
     return table(
         "Runs, by recoverable GPU-hours",
         f"Every run in this time range. {_ABOUT_RECOVERABLE} The main cause is the largest of "
-        f"these, if it takes 2% of the time. GPU-hours and the cost include start-up. {words.ABOUT_ENDS}",
+        f"these, if it takes 2% of the time. GPU-hours and the cost include start-up. "
+        f"{words.ABOUT_ENDS}",
         Column("Run", label="run", opens="run", width=270),
         Column(
             "State", query=owned(promql.state_or_ending("$__range")), words=words.STATES, width=110
@@ -132,12 +133,13 @@ def _runs() -> object:
 def _attention() -> list[object]:
     # count_values turns a state's code into a label, which the words then spell out.
     problems = f"""group by (run, kind) (
-        count_values by (run) ("kind", {_STOPPED}) or {owned("run_kind:perfd_problem:info", "5m")})"""
+        count_values by (run) ("kind", {_STOPPED})
+        or {owned("run_kind:perfd_problem:info", "5m")})"""
     return [
         table(
             "Runs that need attention",
-            "Runs that have stopped, are slow, or whose numbers are in doubt. A run that has failed "
-            "or lost contact stays for an hour. Open a run to see who is at fault.",
+            "Runs that have stopped, are slow, or whose numbers are in doubt. A run that has "
+            "failed or lost contact stays for an hour. Open a run to see who is at fault.",
             Column("Problem", label="kind", words=words.PROBLEMS, width=210),
             Column("Run", label="run", opens="run"),
             rows=[_or_none(problems, "kind")],
@@ -218,8 +220,8 @@ def _gpus() -> list[object]:
         ).max_data_points(panels.FEW_POINTS),
         table(
             "Idle GPUs",
-            "GPUs that have stayed under 5% utilization for five minutes. If one has memory in use, "
-            "a process holds it and does nothing.",
+            "GPUs that have stayed under 5% utilization for five minutes. If one has memory in "
+            "use, a process holds it and does nothing.",
             Column("Node", label="instance", opens="node"),
             Column(
                 "Idle",
@@ -229,7 +231,8 @@ def _gpus() -> list[object]:
             ),
             Column(
                 "Idle with memory in use",
-                query="""count by (instance) (topk by (uuid) (1, perfd_gpu_held_idle_seconds >= 300))
+                query="""count by (instance) (
+                    topk by (uuid) (1, perfd_gpu_held_idle_seconds >= 300))
                 or 0 * group by (instance) (perfd_gpu_held_idle_seconds)""",
                 width=190,
             ),

@@ -89,7 +89,7 @@ def _gpu_table() -> object:
     return table(
         "GPUs",
         "Each GPU now, with a row for each rank on it. Work that does not report to perfd shows in "
-        "the readings alone. The last column is how long it has had memory in use and done nothing.",
+        "the readings alone. The last column is how long it has been idle with memory in use.",
         Column("GPU", label="gpu", unit="none", width=60),
         Column("Model", label="name", width=290),
         Column("Run", label="run", opens="run", width=250),

@@ -7,7 +7,8 @@ from tools.dashboards.tables import Column, table
 _CURRENT = "unless on (run, instance) instance_run:perfd_abandoned:info"
 _RANKS = f"group by (rank, host, uuid) (perfd_rank_info {_CURRENT})"
 # Ranks are joined to GPUs by UUID, whichever daemons export the two.
-_GPUS = 'group by (rank, uuid) (perfd_rank_info{uuid!=""} and on (run, instance) perfd_local_devices > 0)'
+_GPUS = """group by (rank, uuid) (
+    perfd_rank_info{uuid!=""} and on (run, instance) perfd_local_devices > 0)"""
 
 
 def _reading(title: str, name: str, unit: str, decimals: int = 0) -> Column:
@@ -22,20 +23,23 @@ def _own(title: str, series: str, unit: str, decimals: int = 0) -> Column:
 
 def _table() -> object:
     located = f"""group by (rank, host, instance, gpu) (
-        {_RANKS} * on (uuid) group_left (instance, gpu) topk by (uuid) (1, perfd_gpu_up{{uuid!=""}}))"""
+        {_RANKS} * on (uuid) group_left (instance, gpu)
+        topk by (uuid) (1, perfd_gpu_up{{uuid!=""}}))"""
     per_flop = "max by (run, rank) (perfd_rank_compute_seconds_per_flop)"
     slowness = f"{per_flop} / on (run) group_left () run:perfd_peers_seconds_per_flop:median"
     waits, steps = (
         f"sum by (rank) (increase(perfd_rank_phase_seconds_total{matcher}[5m]))"
         for matcher in ('{phase="communication"}', "")
     )
-    order = f"""max by (rank) (10 * run_rank:perfd_findings:count or round(run_rank:perfd_busy:ratio, 0.02))
+    order = f"""max by (rank) (
+        10 * run_rank:perfd_findings:count or round(run_rank:perfd_busy:ratio, 0.02))
         or 0 * group by (rank) (perfd_rank_info {_CURRENT})"""
     return table(
         "Ranks, worst first",
         "Ranks with a problem come first. Then come those that work longest in a step, because the "
-        "others wait for them. Time per FLOP is that of the forward and backward passes, divided by "
-        "the median rank's. Memory is the most that its tensors have held. Each rank shows its first GPU.",
+        "others wait for them. Time per FLOP is that of the forward and backward passes, divided "
+        "by the median rank's. Memory is the most that its tensors have held. "
+        "Each rank shows its first GPU.",
         Column("Rank", label="rank", unit="none", width=70),
         Column("Host", label="host", width=150),
         Column("Node", label="instance", opens="node", width=150),

@@ -68,7 +68,8 @@ def _problems() -> object:
     def rows(record: str, none: str) -> str:
         nothing = labelled("0 * group(last_over_time(perfd_local_devices[$__range]))", "kind", none)
         every = f"2 * {record} or last_over_time({record}[$__range]) or on () {nothing}"
-        return f'count_values by (kind, rank, node, gpu, advice) ("when", {copied(every, "advice", "kind")})'
+        advised = copied(every, "advice", "kind")
+        return f'count_values by (kind, rank, node, gpu, advice) ("when", {advised})'
 
     when = {0: ("in this range", "text"), 1: ("earlier", "text"), 2: ("now", "red")}
     return table(

@@ -49,8 +49,8 @@ def throughput() -> list[object]:
         ).scale_distribution(ScaleDistributionConfig().type(ScaleDistribution.LOG).log(2)),
         chart(
             "HFU, counted and estimated",
-            "HFU is MFU plus padding and recomputation. From Hopper on, the GPUs' own counters give "
-            "an estimate of it. If the two are far apart, check the FLOPs and shared_by.",
+            "HFU is MFU plus padding and recomputation. From Hopper on, the GPUs' own counters "
+            "give an estimate of it. If the two are far apart, check the FLOPs and shared_by.",
             "percentunit",
             Line(promql.mfu(_RECENT, "run:perfd_hardware:flops"), "counted", "yellow"),
             Line(

@@ -76,7 +76,7 @@ PROBLEM_ADVICE = _plain(
         "failed_rank": "Run `perfd stacks` to see its exception. Then read its log.",
         "hung_rank": "Run `perfd stacks` to see where it is. Read its node's kernel log.",
         "slow_device": "Check its clocks and power limit, or move the run off this node.",
-        "slow_host": "Check its node's CPUs. Look for garbage collection or extra work on this rank.",
+        "slow_host": "Check its node's CPUs. Look for garbage collection or extra work.",
         "slow_input": "Add loader workers, and check the shard and the storage.",
         "imbalance": "Shuffle across shards, or balance the batches by length.",
         "throttled": "Check its cooling and power, or move the run off this node.",

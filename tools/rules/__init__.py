@@ -31,7 +31,7 @@ _TARGET_LABELS = "instance, job, node, host, pod, container, endpoint, service, 
 
 
 def runbook_panel(alert: str) -> int:
-    """Return the id of an alert's panel in the Runbook dashboard. It is the same in each release."""
+    """Return the id of an alert's panel in the Runbook dashboard. No release changes it."""
     return zlib.crc32(alert.encode()) % 100_000
 
 
@@ -88,7 +88,10 @@ def render() -> str:
         "slow_host_factor": LEAST_FACTOR,
         "owner_labels": ", ".join(_OWNER_LABELS),
         "target_labels": _TARGET_LABELS,
-        **{"peers": _peers, "firing": _firing, "earlier": _earlier, "labelled": labelled},
+        "peers": _peers,
+        "firing": _firing,
+        "earlier": _earlier,
+        "labelled": labelled,
     }
     for name, kind in KINDS.items():
         words = {"share": _in_words(kind.threshold), "rest": _in_words(1 - kind.threshold)}

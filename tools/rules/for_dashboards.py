@@ -50,7 +50,8 @@ RECORDS = {
         Record(
             "run:perfd_training:devices",
             "Those of them that are making steps.",
-            'sum by (run) (perfd_local_devices * ignoring (state) perfd_run_state{state="running"})',
+            """sum by (run) (
+                perfd_local_devices * ignoring (state) perfd_run_state{state="running"})""",
         ),
         Record(
             "run_kind:perfd_fullest_memory:bytes",

@@ -90,7 +90,7 @@ def _share(span: str) -> str:
 
 
 def _resumed(span: str) -> str:
-    """Return the shares of daemons whose ranks have loaded a state, and so know all that was kept."""
+    """Return the shares of daemons that know all that was kept, from their ranks' states."""
     return f"({_share(span)} and {_know_the_lifetime(span)} and {_last('restarts', span)} > 0)"
 
 

@@ -103,7 +103,8 @@ def _outages_now() -> str:
     # If every daemon of a job has left Prometheus, no node is to blame.
     lost = f"{_LOST} and on (instance) up == 0 or {_LOST} and on (run) perfd_local_devices"
     heat = labelled("vector(1)", "problem", "PerfdGpuThermalThrottling")  # this is a finding
-    faults = f"""topk by (uuid, problem) (1, instance_gpu_problem:perfd_gpu:info unless on (problem) {heat})
+    faults = f"""topk by (uuid, problem) (
+        1, instance_gpu_problem:perfd_gpu:info unless on (problem) {heat})
         * on (uuid) group_left (run) topk by (uuid) (1, last_over_time(perfd_local_gpu_info[3m]))"""
     return _listed(
         labelled(copied(lost, "node", "instance"), "kind", "lost_node"),

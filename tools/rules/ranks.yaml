@@ -129,31 +129,21 @@
     and on (run) (perfd_run_state{state="stalled"} == 1)
     unless on (run) perfd_run_state{state=~"running|paused|failed"} == 1
 
-# The kinds for which the rules above decide. Otherwise the daemons do: if one has the whole run,
-# or if the run has no series to compare.
-- record: run_kind:perfd_compared:info
-  expr: |
-    group by (run, kind) (
-      @{labelled("run:perfd_peers_seconds_per_flop:median", "kind", "slow_device")}
-      or @{labelled("run:perfd_peers_host:median", "kind", "slow_host")}
-      or @{labelled("run:perfd_peers_data:median", "kind", "slow_input")}
-      or @{labelled("run:perfd_peers_step_flops:median", "kind", "imbalance")}
-      unless on (run) @{mixed_peaks}
-    )
-    and on (run) @{several_daemons}
-
-# Every finding of a live run. To its own daemon, one node's slow loaders look like the whole run's.
+# Every finding of a live run. If it spans several daemons and has the series, the rules above decide
+# which ranks are slow. To its own daemon, one node's slow loaders look like the whole run's.
 - record: run_rank_kind:perfd_finding:info
   expr: |
     group by (run, rank, kind) (
       (
         perfd_run_finding and ignoring (kind, rank) perfd_local_devices > 0
-        unless (perfd_run_finding{rank!=""} and on (run, kind) run_kind:perfd_compared:info)
-        unless (
-          perfd_run_finding{kind="slow_input", rank=""}
+        unless ((
+          perfd_run_finding{kind=~"slow_device|slow_host|slow_input", rank!=""}
+          and on (run) (run:perfd_peers_seconds_per_flop:median or run:perfd_peers_data:median)
+          or perfd_run_finding{kind="imbalance"} and on (run) run:perfd_peers_step_flops:median
+          unless on (run) @{mixed_peaks}
+          or perfd_run_finding{kind="slow_input", rank=""}
           and on (run) run:perfd_peers_data:median < @{slow_input.threshold}
-          and on (run) @{several_daemons}
-        )
+        ) and on (run) @{several_daemons})
         unless (perfd_run_finding{kind="bottleneck"} unless on (run) run_cause:perfd_bottleneck:ratio)
       )
       or (

@@ -104,7 +104,8 @@ class _Usage:
     def _pauses(self) -> str:
         """A pause that one node marks holds up all. The others see a stall, or a long step."""
         longest = f"""max by (run, activity) (
-            {self._daemons_activities(_PAUSES)} / ignoring (activity) group_left () {self._devices})"""
+            {self._daemons_activities(_PAUSES)}
+            / ignoring (activity) group_left () {self._devices})"""
         every = copied(f"{longest} * on (run) group_left () {self._size()}", "cause", "activity")
         return f"sum by (run, cause) ({every})"
 
@@ -156,7 +157,7 @@ class _Usage:
         return f"{self._activities(activity)} unless on (run) {self._has_phases()}"
 
     def _computing(self, *more: str) -> str:
-        """Return the time in which the FLOPs ran: the passes, or else the untimed part of a step."""
+        """Return the time in which the FLOPs ran: the passes, or else the untimed part."""
         rest = self.phases('="rest"')
         untimed = _by_run(" or ".join([rest, self._without_phases("step"), *more]))
         return f"({_by_run(self._passes())} or {untimed})"
@@ -260,7 +261,7 @@ RECORDS = (
     ),
     _total(
         "run_cause:perfd_time:devices",
-        "Devices by what they did after start-up. The cause that computes includes the FLOPs' time.",
+        "Devices by what they did after start-up. The cause that computes holds the FLOPs' time.",
         lambda span: _Usage(span).time_by_cause(),
     ),
     _total(

@@ -315,32 +315,22 @@ groups:
           and on (run) (perfd_run_state{state="stalled"} == 1)
           unless on (run) perfd_run_state{state=~"running|paused|failed"} == 1
 
-      # The kinds for which the rules above decide. Otherwise the daemons do: if one has the whole run,
-      # or if the run has no series to compare.
-      - record: run_kind:perfd_compared:info
-        expr: |
-          group by (run, kind) (
-            label_replace(run:perfd_peers_seconds_per_flop:median, "kind", "slow_device", "", "")
-            or label_replace(run:perfd_peers_host:median, "kind", "slow_host", "", "")
-            or label_replace(run:perfd_peers_data:median, "kind", "slow_input", "", "")
-            or label_replace(run:perfd_peers_step_flops:median, "kind", "imbalance", "", "")
-            unless on (run) max by (run) (perfd_local_peak_flops_per_second / (perfd_local_devices > 0))
-            > 1.05 * min by (run) (perfd_local_peak_flops_per_second / (perfd_local_devices > 0))
-          )
-          and on (run) count by (run) (perfd_local_devices > 0) > 1
-
-      # Every finding of a live run. To its own daemon, one node's slow loaders look like the whole run's.
+      # Every finding of a live run. If it spans several daemons and has the series, the rules above decide
+      # which ranks are slow. To its own daemon, one node's slow loaders look like the whole run's.
       - record: run_rank_kind:perfd_finding:info
         expr: |
           group by (run, rank, kind) (
             (
               perfd_run_finding and ignoring (kind, rank) perfd_local_devices > 0
-              unless (perfd_run_finding{rank!=""} and on (run, kind) run_kind:perfd_compared:info)
-              unless (
-                perfd_run_finding{kind="slow_input", rank=""}
+              unless ((
+                perfd_run_finding{kind=~"slow_device|slow_host|slow_input", rank!=""}
+                and on (run) (run:perfd_peers_seconds_per_flop:median or run:perfd_peers_data:median)
+                or perfd_run_finding{kind="imbalance"} and on (run) run:perfd_peers_step_flops:median
+                unless on (run) max by (run) (perfd_local_peak_flops_per_second / (perfd_local_devices > 0))
+            > 1.05 * min by (run) (perfd_local_peak_flops_per_second / (perfd_local_devices > 0))
+                or perfd_run_finding{kind="slow_input", rank=""}
                 and on (run) run:perfd_peers_data:median < 0.1
-                and on (run) count by (run) (perfd_local_devices > 0) > 1
-              )
+              ) and on (run) count by (run) (perfd_local_devices > 0) > 1)
               unless (perfd_run_finding{kind="bottleneck"} unless on (run) run_cause:perfd_bottleneck:ratio)
             )
             or (
@@ -1194,7 +1184,7 @@ groups:
         expr: |
           (sum by (run) (increase(perfd_local_capacity_flops_total[120s]))) / 120
 
-      # Devices by what they did after start-up. The cause that computes includes the FLOPs' time.
+      # Devices by what they did after start-up. The cause that computes holds the FLOPs' time.
       - record: run_cause:perfd_time:devices
         expr: |
           (sum by (run, cause) (run_cause:perfd_pause_seconds:increase2m or
