@@ -47,6 +47,8 @@ def _pair(part: str) -> tuple[str, object]:
     key, equals, value = (each.strip() for each in part.partition("="))
     if len(value) > 1 and value[0] in "'\"" and value.find(value[0], 1) == len(value) - 1:
         value = value[1:-1]
+    elif re.search(r"\s#", value):  # Docker and systemd keep a comment at the end of a line
+        raise ValueError("must have no comment after a value. Put a value with # in quotes")
     elif "=" in value:  # most likely, a space or a semicolon is in place of the comma
         equals = ""
     if not equals:
