@@ -4,26 +4,34 @@ receivers:
   - name: on-call
     # slack_configs:
     #   - api_url_file: /etc/alertmanager/slack-url
-    #     title: "{{ (index .Alerts 0).Annotations.summary }}"
+    #     title: "{{ range .Alerts }}{{ .Annotations.summary }}. {{ end }}"
     #     text: |-
-    #       {{ range .Alerts }}{{ .Annotations.summary }}. {{ .Annotations.description }}
+    #       {{ range .Alerts }}{{ .Annotations.description }}
     #       <{{ .Annotations.dashboard_url }}|Dashboard> <{{ .Annotations.runbook_url }}|Runbook>
     #       {{ end }}
+  - name: nobody
 
 route:
   receiver: on-call
   group_by: [alertname] # for a fault outside any run, such as a bad driver on many nodes
-  group_wait: 1m # the alerts of one fault start up to two evaluations apart
-  group_interval: 1m
+  # The alerts of one fault start up to two evaluations apart. These times are no multiples of the
+  # rules' 30 s, so that a notification does not go out in the middle of an evaluation.
+  group_wait: 65s
+  group_interval: 67s
   repeat_interval: 4h
   routes:
-    # A node that is down, together with the runs that it has stopped.
+    # PerfdRunStopped or PerfdGpuFaulty always follows these.
+    - matchers:
+        - alertname =~ "PerfdRunStalled|PerfdRunDown|PerfdRankHung|PerfdGpuLost|PerfdGpuXid|PerfdGpuEccErrors|PerfdGpuRemapFailed"
+      receiver: nobody
+
+    # Put the routes to your teams here.
+
+    - matchers: [severity = info]
+      receiver: nobody
+    # Nodes that are down, together with the runs that they have stopped.
     - matchers: [fault = node]
       group_by: [fault]
-    # These wait longer for the alert that explains them. If none comes, they are still sent.
-    - matchers: ['alertname =~ "PerfdRunStalled|PerfdRunDown|PerfdRankHung|PerfdBottleneck"']
-      group_by: [run]
-      group_wait: 3m
     - matchers: [run != ""]
       group_by: [run]
 
@@ -46,7 +54,7 @@ inhibit_rules:
   # A throttled GPU is a slow device, and a slow rank makes its whole run slow.
   - source_matchers: ['alertname =~ "PerfdGpuThermalThrottling|PerfdRankThrottled"', gpu != ""]
     target_matchers: [alertname = PerfdSlowDevice]
-    equal: [instance, gpu]
+    equal: [run, instance, gpu]
   - source_matchers:
       - alertname =~ "PerfdGpuThermalThrottling|PerfdRankThrottled|PerfdSlowDevice|PerfdSlowHost|PerfdSlowInput|PerfdImbalance"
     target_matchers: ['alertname =~ "PerfdMfuDrop|PerfdSlowdown|PerfdBottleneck"']

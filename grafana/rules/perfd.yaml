@@ -647,13 +647,17 @@ groups:
           dashboard_url: "http://localhost:3000/d/perfd-node?var-instance={{ $labels.instance | urlquery }}"
           runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=78514"
 
-      # One broken GPU raises several of the alerts above, at different times. This one lasts through all.
+      # One broken GPU raises several of the alerts above, at different times. This one lasts through all,
+      # and for as long as the run that it has stopped is down.
       - alert: PerfdGpuFaulty
         expr: |
           group without (alertname, alertstate, severity, xid, kind) (ALERTS{alertname=~"PerfdGpuLost|PerfdGpuXid|PerfdGpuEccErrors|PerfdGpuRemapFailed", alertstate="firing"})
           or on (instance, gpu) (
             group without (alertname, alertstate, severity) (ALERTS{alertname=~"PerfdGpuFaulty"})
-            and on (instance, gpu) ALERTS{alertname=~"PerfdGpuLost|PerfdGpuXid|PerfdGpuEccErrors|PerfdGpuRemapFailed|PerfdGpuRemapPending"}
+            and on (instance, gpu) (
+              ALERTS{alertname=~"PerfdGpuLost|PerfdGpuXid|PerfdGpuEccErrors|PerfdGpuRemapFailed|PerfdGpuRemapPending"}
+              or ALERTS{alertname="PerfdRunStopped", fault="gpu"}
+            )
           )
         labels:
           severity: critical
@@ -1024,24 +1028,31 @@ groups:
             ALERTS{alertname=~"PerfdRunStalled|PerfdRunDown", alertstate="firing"}
             or instance_run:perfd_lost:timestamp_seconds and on (instance) ALERTS{alertname=~"PerfdDaemonDown", alertstate="firing"}
             unless on (run) run:perfd_state:code >= 3 != 4
+            unless on (run) last_over_time(run:perfd_state:code[30m]) >= 7
             or ALERTS{alertname="PerfdRunStopped"} and on (run) (
               last_over_time(run:perfd_state:code[10m]) <= 6 unless run:perfd_state:code
               or run:perfd_down:code
             )
           )
 
-      # The likely cause of each stop: a node that went down at that time, a GPU that has just broken, or
-      # ranks that are all on one node. If every daemon of a job has left Prometheus, no node is to blame.
+      # The likely cause of each stop: the first node that went down at that time, a GPU that has just
+      # broken, or ranks that are all on one node. If all daemons of a job left Prometheus together, no node
+      # is to blame. With a central daemon, a dead node shows as silent ranks whose GPUs' daemon is down.
       - record: run:perfd_culprit:info
         expr: |
           label_replace(
-            1 + 0 * topk by (run) (1,
-              instance_run:perfd_lost:timestamp_seconds and (
-                instance_run:perfd_lost:timestamp_seconds and on (instance) up == 0 or instance_run:perfd_lost:timestamp_seconds and on (run) run:perfd_state:code
+            1 + 0 * bottomk by (run) (1,
+              (
+                instance_run:perfd_lost:timestamp_seconds and on (instance) up == 0
+                or instance_run:perfd_lost:timestamp_seconds < on (run) group_left () max_over_time(timestamp(run:perfd_state:code)[30m:30s]) - 15
               )
               unless instance_run:perfd_lost:timestamp_seconds + 150 < on (run) group_left ()
                 max_over_time(timestamp(run:perfd_state:code == 6)[30m:30s])
-            ),
+            )
+            or on (run) topk by (run) (1, group by (run, instance) (
+              run_rank_kind:perfd_located:info{kind=~"hung_rank|failed_rank", rank!=""} and on (instance) up == 0
+              and on (run) run:perfd_coverage:ratio < 1
+            )),
             "fault", "node", "", ""
           )
           or on (run) label_replace(
@@ -1059,13 +1070,25 @@ groups:
             "fault", "rank", "", ""
           )
 
+      # An attempt that was just starting is in trouble. A GPU that stopped an earlier one may not be why.
+      - record: run:perfd_stopped_again:info
+        expr: |
+          group by (run) (
+            perfd_run_state{state=~"failed|silent|stalled"} == 1
+            and ignoring (state) max_over_time(perfd_run_state{state="starting"}[90s]) == 1
+          )
+
       # One fault can make a run stall, then fail, then lose its series. This alert lasts through all of
       # that, with the labels that it began with. If a node has just stopped answering, it waits for
       # PerfdDaemonDown, so that both are in one notification.
       - alert: PerfdRunStopped
         expr: |
           run:perfd_stopped:code * on (run) group_right () (
-            topk by (run) (1, group without (alertname, alertstate, severity) (ALERTS{alertname=~"PerfdRunStopped"}))
+            topk by (run) (1,
+              group without (alertname, alertstate, severity) (ALERTS{alertname=~"PerfdRunStopped"}) unless on (run) (
+                ALERTS{alertname="PerfdRunStopped", fault="gpu"} and on (run) run:perfd_stopped_again:info
+              )
+            )
             or on (run) run:perfd_owner:info * on (run) group_left (fault, rank, host, instance, gpu, uuid) (
               run:perfd_culprit:info or on (run) group by (run) (run:perfd_owner:info)
             )

@@ -160,7 +160,7 @@ def _header(seen: Seen, console: Console, *, is_live: bool) -> Iterator[Renderab
         yield from _hanging("x", "red", problem, console)
     if len(down) > len(shown):
         yield Text(f"  and {len(down) - len(shown)} more", "red")
-    if len(down) == len(daemons):
+    if len(down) == len(daemons) and not any(needs_token(each["problem"]) for each in down):
         yield Text(f"\n{_NO_DAEMON}")
     blind: dict[str, list[str]] = {}
     for daemon in daemons:

@@ -18,12 +18,12 @@ from perfd.cli._child import Supervisor
 from perfd.cli._daemon import add_flags, given_flags, settings_from, start_daemon
 from perfd.cli._launch import Launch
 from perfd.cli._messages import CommandError, say, show
-from perfd.cli._reader import Reader, needs_token
+from perfd.cli._reader import Reader
 from perfd.cli._summary_file import SummaryFile
 from perfd.cli._watcher import Watcher
 from perfd.client._options import resolve
 from perfd.client._transport import Connection, DaemonError, RefusedError
-from perfd.protocol import ENDINGS_PATH, HEALTH_PATH, RUNS_PATH, Ending
+from perfd.protocol import ENDINGS_PATH, HEALTH_PATH, Ending
 from perfd.server.settings import Address, Settings, flag_of
 
 _TIMEOUT_SECONDS = 3.0
@@ -226,7 +226,7 @@ def _is_usable(url: str, settings: Settings) -> bool:
 
 
 def _refusal(url: str, settings: Settings) -> str | None:
-    """Return why a daemon would refuse this job's writes or reads. Raise if none answers."""
+    """Return why a daemon would refuse this job. Raise if none answers."""
     with contextlib.closing(Connection(url, settings.token, _TIMEOUT_SECONDS)) as connection:
         try:
             health = connection.request(HEALTH_PATH)
@@ -234,15 +234,7 @@ def _refusal(url: str, settings: Settings) -> str | None:
             return str(error)
     if health.get("service") != "perfd":
         raise DaemonError("what answers is not perfd")
-    if problem := health.get("write_problem"):
-        return str(problem)
-    reader = Reader(url, settings.token, settings.read_token, _TIMEOUT_SECONDS)
-    with contextlib.closing(reader):
-        try:
-            reader.request(f"{RUNS_PATH}?tag=none&ranks=false")
-        except DaemonError as error:
-            return str(error) if needs_token(error) else None
-    return None
+    return health.get("write_problem")
 
 
 def _start_private_daemon(settings: Settings, stack: contextlib.ExitStack) -> str:

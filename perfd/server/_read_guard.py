@@ -1,6 +1,7 @@
 """Refuses requests without the read token. A route is guarded unless it is listed here."""
 
 from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -9,6 +10,7 @@ from perfd.server import access
 from perfd.server.replies import Problem, as_json
 from perfd.server.settings import Settings
 
+ONLY_RUNS = "perfd.only_runs"  # set in the scope of a request that may not see the node's GPUs
 _WITHOUT_DATA = (
     *(protocol.HEALTH_PATH, protocol.LIVENESS_PATH),
     *("/", "/page.css", "/page.js", "/openapi.json"),
@@ -31,7 +33,21 @@ class ReadGuard:
         answer = self._app
         if (scope["method"], scope["path"]) not in OPEN_ROUTES:
             authorization = Headers(scope=scope).get("authorization", "")
-            if refused := access.read_refusal(self._settings, authorization):
+            refused = access.read_refusal(self._settings, authorization)
+            if refused and self._asks_for_its_own_runs(scope, authorization):
+                scope[ONLY_RUNS] = True
+            elif refused:
                 body, headers = Problem(detail=refused.detail), {"WWW-Authenticate": "Bearer"}
                 answer = Response(as_json(body), refused.status, headers, "application/json")
         await answer(scope, receive, send)
+
+    def _asks_for_its_own_runs(self, scope: Scope, authorization: str) -> bool:
+        """`perfd run` reads its runs by their random tag. It must not need more than a trainer."""
+        request = Request(scope)
+        if scope["path"] != protocol.RUNS_PATH or not request.query_params.get("tag"):
+            return False
+        peer, is_a_page = (
+            request.client.host if request.client else "0.0.0.0",
+            "origin" in request.headers,
+        )
+        return access.refusal(self._settings, peer, authorization, is_a_page=is_a_page) is None

@@ -26,7 +26,7 @@ from perfd.devices.views import gpu_views
 from perfd.metrics import exposition
 from perfd.metrics.catalog import Scrape
 from perfd.server import _notices, _record_routes, openapi, status_page
-from perfd.server._read_guard import ReadGuard
+from perfd.server._read_guard import ONLY_RUNS, ReadGuard
 from perfd.server._recorder import Recorder
 from perfd.server._scheduler import CooperativeScheduler
 from perfd.server.connections import LINK
@@ -166,7 +166,7 @@ def create_app(
         refused = receiver.evidence_refusal(request.client, headers, own)
 
         def work() -> Incremental[Response]:
-            now, node = clock(), shown_node()
+            now, node = clock(), NodeStatus() if ONLY_RUNS in request.scope else shown_node()
             views = yield from ledger.build_views(
                 now, tag, with_ranks=ranks, ended_within=ended_within, only=run
             )

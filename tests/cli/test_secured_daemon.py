@@ -10,7 +10,16 @@ import pytest
 from perfd.cli import main
 from perfd.client._transport import Connection
 from tests.support.certificates import Certificate
-from tests.support.processes import PERFD, ROOT, Served, Simulator, python_command, run, wait_for
+from tests.support.processes import (
+    PERFD,
+    ROOT,
+    Served,
+    Simulator,
+    free_port,
+    python_command,
+    run,
+    wait_for,
+)
 from tests.support.prometheus import Prometheus
 from tests.support.snapshots import crashed
 
@@ -131,16 +140,17 @@ def test_a_trainer_under_perfd_run_reports_over_tls(secured, tmp_path):
     assert f"using the daemon at {secured.url}" in perfd_run(tmp_path, secured.env | WRITE)
 
 
-def test_run_reads_with_the_read_token_and_passes_over_a_daemon_without_it(serve, tmp_path):
+def test_run_needs_no_read_token_and_never_stores_one(serve, tmp_path):
     daemon, token = serve(env=READ), READ["PERFD_READ_TOKEN"]
     said = perfd_run(tmp_path, daemon.env, "--read-token", token, arguments=[token])
     assert f"using the daemon at {daemon.url}\n" in said
     assert [token in path.read_text() for path in tmp_path.glob("*.json")] == [False, False]
+    assert f"using the daemon at {daemon.url}\n" in perfd_run(tmp_path, daemon.env)
 
-    broken = {"PERFD_TLS_CERT": "/nowhere"}  # which must not stop the private daemon
-    said = perfd_run(tmp_path, daemon.env | broken)
-    assert "set PERFD_READ_TOKEN to the daemon's --read-token); starting a private one" in said
-    assert "ignores PERFD_TLS_CERT" in said
+
+def test_the_private_daemon_of_run_uses_no_tls(tmp_path):
+    env = {"PERFD_URL": f"127.0.0.1:{free_port()}", "PERFD_TLS_CERT": "/nowhere"}
+    assert "ignores PERFD_TLS_CERT" in perfd_run(tmp_path, env)
 
 
 def test_the_images_health_check_needs_no_trust_and_no_token(secured):

@@ -940,6 +940,58 @@ def an_old_fault_of_a_gpu_does_not_explain_a_new_hang(fleet):
     fleet.expect('group by (fault) (ALERTS{alertname="PerfdRunStopped"})', ({"fault": "rank"}, 1))
 
 
+def stopped_with(fleet, **labels):
+    fleet.expect('group by (fault, instance) (ALERTS{alertname="PerfdRunStopped"})', (labels, 1))
+
+
+@case(fires="PerfdRunStopped")
+def a_restart_on_other_gpus_that_fails_is_a_new_fault(fleet):
+    fleet.wait(2, ranks := fleet.start_on_gpus("aabb"))
+    xid = Xid(gpu=1, uuid=RANK_3["uuid"], code=74, count=1, last_seen=120)
+    fleet.nodes["node-b"].status = replace(fleet.nodes["node-b"].status, xids=(xid,))
+    end(ranks, "failed")
+    fleet.wait(17)
+    fleet.firing("PerfdGpuFaulty", "PerfdRunStopped", "PerfdRunDown")  # although the Xid is over
+    again = fleet.start_on_gpus("ccdd")
+    fleet.wait(2)
+    stopped_with(fleet, fault="gpu", instance="node-b")
+    end(again, "failed")
+    fleet.wait(2)
+    stopped_with(fleet)
+
+
+@case(fires="PerfdRunStopped")
+def the_node_that_went_first_is_blamed_also_after_the_job_has_left_prometheus(fleet):
+    ranks = running(fleet)
+    del fleet.nodes["b"]
+    fleet.wait(0.5)
+    kill(ranks[:2])
+    fleet.wait(0.5)
+    del fleet.nodes["a"]
+    fleet.wait(8)
+    stopped_with(fleet, **LOST_B)
+
+
+@case(fires="PerfdRunStopped")
+def no_node_is_blamed_if_all_left_together(fleet):
+    running(fleet)
+    fleet.nodes.clear()
+    fleet.wait(8)
+    stopped_with(fleet)
+
+
+@case(quiet="PerfdRunStopped")
+def a_job_is_cancelled_after_its_node_has_died(fleet):
+    ranks = running(fleet, tag="t")
+    kill(ranks[2:])
+    fleet.nodes["b"].is_up = False
+    fleet.wait(1)
+    kill(ranks[:2])
+    fleet.nodes["a"].end_command("t", 143, 0)
+    fleet.wait(12)
+    fleet.firing("PerfdDaemonDown")
+
+
 @case(quiet="PerfdGpuFaulty")
 def a_gpu_that_only_needs_a_reset(fleet):
     fleet.node("a").status = gpus(replace(gpu(0), readings={"remap_pending": 1}))

@@ -319,7 +319,7 @@ def test_the_fleet_now(show):
     mfu = (0.28 * 24 * 989.4 + 0.18 * 4 * 312) / (24 * 989.4 + 4 * 312)
     expected = {"MFU now": mfu, "Runs stopped": 0, "GPUs in runs": 30, "GPUs idle": 1}
     assert {title: page.number(title) for title in expected} == approx(expected, rel=0.01)
-    assert page.number("Hardware faults") == 3
+    assert page.number("Hardware faults") == 2
     assert sorted(tuple(row.values()) for row in page.table(HARDWARE)) == [
         ("GPU had a hardware Xid", SHARED_NODE, "7"),
         ("GPU is lost", SHARED_NODE, "7"),

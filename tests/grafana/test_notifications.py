@@ -74,6 +74,14 @@ def a_dead_node_that_had_two_whole_runs(fleet):
     fleet.wait(18)
 
 
+@scenario("Run job has stopped: node node-b stopped answering", NODE_B_IS_DOWN)
+def a_dead_node_under_a_central_daemon(fleet):
+    for rank in start(fleet, reporting_to="central")[2:]:
+        rank.kill()
+    fleet.nodes["node-b"].is_up = False
+    fleet.wait(12)
+
+
 @scenario(NODE_B_IS_DOWN)
 def a_dead_daemon_under_a_healthy_run(fleet):
     ranks = start(fleet)

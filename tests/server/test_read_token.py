@@ -89,3 +89,19 @@ def test_alone_it_lets_local_trainers_write_and_makes_the_records_private(serve,
     daemon.process.terminate()
     (path,) = wait_for(lambda: list((tmp_path / "records").glob("[!.]*.json")))
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
+
+
+def test_a_writer_without_the_token_reads_only_the_runs_of_a_tag(serve, driver, guarded):
+    daemon = serve(env={"PERFD_READ_TOKEN": "s3cret-r", **driver.env})
+    assert daemon.post({**crashed("job", "attend"), "tag": "t"})[0] == 200
+    assert daemon.get("/api/v1/runs", READER)["gpus"]
+    own, other = (daemon.get(f"/api/v1/runs?tag={tag}") for tag in "tu")
+    assert ([run["run"] for run in own["runs"]], own["gpus"], other["runs"]) == (["job"], [], [])
+    for address, path, headers in (
+        (daemon.address, "/api/v1/runs?tag=", {}),
+        (daemon.address, "/api/v1/runs?tag=t&tag=", {}),
+        (daemon.address, "/metrics?tag=t", {}),
+        (daemon.address, "/api/v1/runs?tag=t", {"Origin": "http://example.org"}),
+        (guarded.address, "/api/v1/runs?tag=t", {}),  # which takes no write without its token
+    ):
+        assert request(address, path, headers=headers)[0] == 401, path

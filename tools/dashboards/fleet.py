@@ -16,8 +16,8 @@ _LOSSES = f"clamp_min({total('run_cause:perfd_recoverable:devices')}, 0)"
 _RECOVERABLE = f"sum by (run) ({_LOSSES}) {HOURS}"
 _PRICED = "* ($price + 0) > 0"  # without a price, there is no cost
 _ABOUT_RECOVERABLE = (
-    "Recoverable is the most that the usual fixes could save. It holds stalls, checkpoints, "
-    "padding, garbage collection, compilation, and waits for data or slower ranks. It also holds "
+    "Recoverable is the most that the usual fixes could save. It has stalls, checkpoints, "
+    "padding, garbage collection, compilation, and waits for data or slower ranks. It also has "
     "any other phase that takes 20% of a step, and kernels that reach under 20% of the peak."
 )
 
@@ -50,8 +50,8 @@ def _headlines() -> list[object]:
         ),
         number(
             "Hardware faults",
-            "The rows of the table Hardware that needs attention.",
-            f"count({_HARDWARE}) or {_ZERO_IF_SCRAPED}",
+            "The GPUs and nodes in the table Hardware that needs attention.",
+            f"count(group by (instance, gpu) ({_HARDWARE})) or {_ZERO_IF_SCRAPED}",
             colours=panels.RED_IF_ANY,
         ),
         number(

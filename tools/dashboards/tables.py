@@ -38,6 +38,7 @@ class Column:
             "mappings": self.words and panels.mappings(self.words),
             "thresholds": self.colours and panels.thresholds(self.colours).build(),
             "min": 0 if self.is_bar else None,
+            "max": 1 if self.is_bar and self.unit == "percentunit" else None,
             "fieldMinMax": self.is_bar or None,
             "links": self.opens and [panels.link(self.opens, "__value.raw").build()],
             "custom.cellOptions": cell,

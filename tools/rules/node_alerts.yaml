@@ -126,13 +126,17 @@
       Its memory cannot be repaired. Take the GPU out of service.
 
 <% set critical = "PerfdGpuLost|PerfdGpuXid|PerfdGpuEccErrors|PerfdGpuRemapFailed" %>
-# One broken GPU raises several of the alerts above, at different times. This one lasts through all.
+# One broken GPU raises several of the alerts above, at different times. This one lasts through all,
+# and for as long as the run that it has stopped is down.
 - alert: PerfdGpuFaulty
   expr: |
     group without (alertname, alertstate, severity, xid, kind) (@{firing(critical)})
     or on (instance, gpu) (
       @{earlier("PerfdGpuFaulty")}
-      and on (instance, gpu) ALERTS{alertname=~"@{critical}|PerfdGpuRemapPending"}
+      and on (instance, gpu) (
+        ALERTS{alertname=~"@{critical}|PerfdGpuRemapPending"}
+        or ALERTS{alertname="PerfdRunStopped", fault="gpu"}
+      )
     )
   labels:
     severity: critical

@@ -316,6 +316,7 @@
       @{firing("PerfdRunStalled|PerfdRunDown")}
       or @{lost} and on (instance) @{firing("PerfdDaemonDown")}
       unless on (run) run:perfd_state:code >= @{code.paused} != @{code.stalled}
+      unless on (run) last_over_time(run:perfd_state:code[30m]) >= @{code.exited}
       or ALERTS{alertname="PerfdRunStopped"} and on (run) (
         last_over_time(run:perfd_state:code[10m]) <= @{code.running} unless run:perfd_state:code
         or run:perfd_down:code
@@ -325,18 +326,24 @@
 <% set at_fault = 'run_rank_kind:perfd_located:info{kind=~"hung_rank|failed_rank", rank!=""}' %>
 <% set ranks = "group by (run, rank, host, instance, gpu, uuid) (%s)" % at_fault %>
 <% set nodes = "group by (run, host, instance) (%s)" % at_fault %>
-# The likely cause of each stop: a node that went down at that time, a GPU that has just broken, or
-# ranks that are all on one node. If every daemon of a job has left Prometheus, no node is to blame.
+# The likely cause of each stop: the first node that went down at that time, a GPU that has just
+# broken, or ranks that are all on one node. If all daemons of a job left Prometheus together, no node
+# is to blame. With a central daemon, a dead node shows as silent ranks whose GPUs' daemon is down.
 - record: run:perfd_culprit:info
   expr: |
     label_replace(
-      1 + 0 * topk by (run) (1,
-        @{lost} and (
-          @{lost} and on (instance) up == 0 or @{lost} and on (run) run:perfd_state:code
+      1 + 0 * bottomk by (run) (1,
+        (
+          @{lost} and on (instance) up == 0
+          or @{lost} < on (run) group_left () max_over_time(timestamp(run:perfd_state:code)[30m:30s]) - 15
         )
         unless @{lost} + 150 < on (run) group_left ()
           max_over_time(timestamp(run:perfd_state:code == @{code.running})[30m:30s])
-      ),
+      )
+      or on (run) topk by (run) (1, group by (run, instance) (
+        @{at_fault} and on (instance) up == 0
+        and on (run) run:perfd_coverage:ratio < 1
+      )),
       "fault", "node", "", ""
     )
     or on (run) label_replace(
@@ -354,13 +361,25 @@
       "fault", "rank", "", ""
     )
 
+# An attempt that was just starting is in trouble. A GPU that stopped an earlier one may not be why.
+- record: run:perfd_stopped_again:info
+  expr: |
+    group by (run) (
+      perfd_run_state{state=~"failed|silent|stalled"} == 1
+      and ignoring (state) max_over_time(perfd_run_state{state="starting"}[90s]) == 1
+    )
+
 # One fault can make a run stall, then fail, then lose its series. This alert lasts through all of
 # that, with the labels that it began with. If a node has just stopped answering, it waits for
 # PerfdDaemonDown, so that both are in one notification.
 - alert: PerfdRunStopped
   expr: |
     run:perfd_stopped:code * on (run) group_right () (
-      topk by (run) (1, @{earlier("PerfdRunStopped")})
+      topk by (run) (1,
+        @{earlier("PerfdRunStopped")} unless on (run) (
+          ALERTS{alertname="PerfdRunStopped", fault="gpu"} and on (run) run:perfd_stopped_again:info
+        )
+      )
       or on (run) run:perfd_owner:info * on (run) group_left (fault, rank, host, instance, gpu, uuid) (
         run:perfd_culprit:info or on (run) group by (run) (run:perfd_owner:info)
       )
