@@ -92,11 +92,13 @@ def time_the_rules(folder):
         assert prometheus.query("run:perfd_coverage:ratio") == [1]
         (mfu,) = prometheus.query("run:perfd_mfu:ratio")
         target(f"Error of the run's MFU of {MFU}, %", 100 * abs(mfu / MFU - 1), below=1)
-        target(
-            "Slowest of three evaluations, both groups, s", sum(map(seconds_of, slowest)), below=15
-        )
-        for each in (*slowest, *sorted(rules, key=seconds_of, reverse=True)[:3]):
-            note(f"  {each['name']}", seconds_of(each))
+        for group in slowest:  # Prometheus evaluates the groups side by side
+            target(
+                f"Slowest of three evaluations of {group['name']}, s", seconds_of(group), below=15
+            )
+        note("Both together, s", sum(map(seconds_of, slowest)))
+        for rule in sorted(rules, key=seconds_of, reverse=True)[:3]:
+            note(f"  {rule['name']}", seconds_of(rule))
 
 
 def grafanas_step(seconds):

@@ -284,6 +284,11 @@ groups:
             )
           ) >= 0.3
 
+      # When each daemon had live ranks of a run. This is far cheaper to look back on than a subquery.
+      - record: instance_run:perfd_live:timestamp_seconds
+        expr: |
+          timestamp(perfd_local_devices) and perfd_local_devices > 0
+
       - record: run_rank:perfd_behind:info
         expr: |
           group by (run, rank) (
@@ -302,7 +307,7 @@ groups:
                 last_over_time(perfd_rank_step[30m])
                 unless on (run, rank) (perfd_rank_step and on (run, instance) perfd_local_devices > 0)
                 unless on (run, instance) (
-                  time() - max_over_time(timestamp(perfd_local_devices > 0)[30m:1m]) - 150
+                  time() - max_over_time(instance_run:perfd_live:timestamp_seconds[30m]) - 150
                   > on (run) group_left () min by (run) (perfd_rank_last_step_age_seconds)
                 )
               )
@@ -373,11 +378,11 @@ groups:
       - record: instance_run:perfd_lost:timestamp_seconds
         expr: |
           max by (run, instance) (
-            max_over_time(timestamp(perfd_local_devices)[30m:30s])
+            max_over_time(instance_run:perfd_live:timestamp_seconds[30m])
             and last_over_time(perfd_local_devices[30m]) > 0
             unless on (instance) perfd_build_info
           ) > on (run) group_left () (
-            max_over_time(timestamp(run:perfd_whole:info)[30m:30s]) - 60
+            max_over_time(timestamp(run:perfd_whole:info)[30m:30s]) - 120
             or 0 * group by (run) (last_over_time(perfd_local_devices[30m]))
           )
 
@@ -1321,6 +1326,17 @@ groups:
           instance) (last_over_time(perfd_run_goodput_known[10m]) == 1 and
           instance_run:perfd_last_attempt:timestamp_seconds)))
 
+      # Each daemon's share of the devices.
+      - record: instance_run:perfd_share:ratio
+        expr: |
+          (max_over_time(perfd_local_devices[10m]) / max_over_time(perfd_run_world_devices[10m]) > 0)
+
+      # The same, if its ranks have loaded a state.
+      - record: instance_run:perfd_resumed:ratio
+        expr: |
+          (instance_run:perfd_share:ratio and (last_over_time(perfd_run_goodput_known[10m]) == 1 and
+          instance_run:perfd_last_attempt:timestamp_seconds) and last_over_time(perfd_run_restarts[10m]) > 0)
+
       # The state in which the run has ended, or 0 if it has not.
       - record: run:perfd_ending:code
         expr: |
@@ -1374,26 +1390,16 @@ groups:
       # The tokens of the whole run.
       - record: run:perfd_trained:tokens
         expr: |
-          (sum by (run) (last_over_time(perfd_run_trained_tokens[10m]) *
-          ((max_over_time(perfd_local_devices[10m]) / max_over_time(perfd_run_world_devices[10m]) > 0) and
-          (last_over_time(perfd_run_goodput_known[10m]) == 1 and
-          instance_run:perfd_last_attempt:timestamp_seconds) and last_over_time(perfd_run_restarts[10m]) > 0))
-          / sum by (run) (((max_over_time(perfd_local_devices[10m]) /
-          max_over_time(perfd_run_world_devices[10m]) > 0) and (last_over_time(perfd_run_goodput_known[10m])
-          == 1 and instance_run:perfd_last_attempt:timestamp_seconds) and
-          last_over_time(perfd_run_restarts[10m]) > 0)) or sum by (run)
-          (last_over_time(perfd_run_trained_tokens[10m]) * (max_over_time(perfd_local_devices[10m]) /
-          max_over_time(perfd_run_world_devices[10m]) > 0)) / clamp_max(sum by (run)
-          ((max_over_time(perfd_local_devices[10m]) / max_over_time(perfd_run_world_devices[10m]) > 0)), 1))
-          and on (run) last_over_time(perfd_run_start_time_seconds[2m])
+          (sum by (run) (last_over_time(perfd_run_trained_tokens[10m]) * instance_run:perfd_resumed:ratio) /
+          sum by (run) (instance_run:perfd_resumed:ratio) or sum by (run)
+          (last_over_time(perfd_run_trained_tokens[10m]) * instance_run:perfd_share:ratio) / clamp_max(sum by
+          (run) (instance_run:perfd_share:ratio), 1)) and on (run)
+          last_over_time(perfd_run_start_time_seconds[2m])
 
       # 1 if those include the earlier attempts, because the ranks have loaded a state.
       - record: run:perfd_trained_resumed:bool
         expr: |
-          (group by (run) (((max_over_time(perfd_local_devices[10m]) /
-          max_over_time(perfd_run_world_devices[10m]) > 0) and (last_over_time(perfd_run_goodput_known[10m])
-          == 1 and instance_run:perfd_last_attempt:timestamp_seconds) and
-          last_over_time(perfd_run_restarts[10m]) > 0)) or 0 * group by (run)
+          (group by (run) (instance_run:perfd_resumed:ratio) or 0 * group by (run)
           (last_over_time(perfd_run_start_time_seconds[10m]))) and on (run)
           last_over_time(perfd_run_start_time_seconds[2m])
 

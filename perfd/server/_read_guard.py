@@ -46,8 +46,6 @@ class ReadGuard:
         request = Request(scope)
         if scope["path"] != protocol.RUNS_PATH or not request.query_params.get("tag"):
             return False
-        peer, is_a_page = (
-            request.client.host if request.client else "0.0.0.0",
-            "origin" in request.headers,
-        )
+        peer = request.client.host if request.client else "0.0.0.0"
+        is_a_page = "origin" in request.headers
         return access.refusal(self._settings, peer, authorization, is_a_page=is_a_page) is None

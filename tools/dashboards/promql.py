@@ -27,6 +27,7 @@ _RUN_SERIES = re.compile(
     rf"(?P<name>\b\w*run\w*:perfd_\w+:\w+|(?<!:)\bperfd_(?:run|local|rank|stage)_\w+){_MATCHERS}"
 )
 LABELS = "run:perfd_labels:timestamp_seconds"
+_LIVE = "instance_run:perfd_live:timestamp_seconds"
 
 # By default, Grafana does not escape the quotes that a run's name may hold. This format does.
 THE_RUN = "run=${run:doublequote}"
@@ -94,6 +95,8 @@ def _stand_in(use: re.Match[str]) -> str:
         return f"({_labels_without_rules(matchers, span)})"
     if name == _MFU and span:  # the counters are cheaper. The gauge fills a window without a step
         return f"({without_rules(f'{mfu(span[1:-1])} or {_MFU}')})"
+    if name == _LIVE:  # a range function would replace the samples' own times
+        return f"{use['function']}(({_RULES[name].strip()}){span.replace(']', ':1m]')})"
     record = RECORDS.get(name)
     if span:
         expression = ((record and record.in_range) or _pushed_down(name, use["function"]))(span)

@@ -81,7 +81,7 @@ def _since_warmup(name: str, series: str) -> Record:
     return _latest(name, f"perfd_run_{series}, from that daemon.", value)
 
 
-def _share(span: str) -> str:
+def _shares(span: str) -> str:
     """Each daemon scales its ranks up to the whole run. Its share of the devices undoes that."""
     devices = (
         f"max_over_time(perfd_{name}{span})" for name in ("local_devices", "run_world_devices")
@@ -89,9 +89,21 @@ def _share(span: str) -> str:
     return f"({' / '.join(devices)} > 0)"
 
 
-def _resumed(span: str) -> str:
+_SHARE, _share = _part(
+    "instance_run:perfd_share:ratio", "Each daemon's share of the devices.", _shares
+)
+
+
+def _resumed_shares(span: str) -> str:
     """Return the shares of daemons that know all that was kept, from their ranks' states."""
     return f"({_share(span)} and {_know_the_lifetime(span)} and {_last('restarts', span)} > 0)"
+
+
+_RESUMED, _resumed = _part(
+    "instance_run:perfd_resumed:ratio",
+    "The same, if its ranks have loaded a state.",
+    _resumed_shares,
+)
 
 
 def _trained(span: str) -> str:
@@ -108,6 +120,8 @@ RECORDS = (
     _ATTEMPT,
     _FOR_ATTEMPT,
     _FOR_LIFETIME,
+    _SHARE,
+    _RESUMED,
     _latest(
         "run:perfd_ending:code",
         f"The state in which the run has ended, or {NO_END_CODE} if it has not.",

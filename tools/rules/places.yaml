@@ -27,11 +27,11 @@
 - record: instance_run:perfd_lost:timestamp_seconds
   expr: |
     max by (run, instance) (
-      max_over_time(timestamp(perfd_local_devices)[30m:30s])
+      max_over_time(instance_run:perfd_live:timestamp_seconds[30m])
       and last_over_time(perfd_local_devices[30m]) > 0
       unless on (instance) perfd_build_info
     ) > on (run) group_left () (
-      max_over_time(timestamp(run:perfd_whole:info)[30m:30s]) - 60
+      max_over_time(timestamp(run:perfd_whole:info)[30m:30s]) - 120
       or 0 * group by (run) (last_over_time(perfd_local_devices[30m]))
     )
 

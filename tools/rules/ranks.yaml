@@ -98,6 +98,11 @@
       )
     ) >= @{throttled.threshold}
 
+# When each daemon had live ranks of a run. This is far cheaper to look back on than a subquery.
+- record: instance_run:perfd_live:timestamp_seconds
+  expr: |
+    timestamp(perfd_local_devices) and perfd_local_devices > 0
+
 - record: run_rank:perfd_behind:info
   expr: |
     group by (run, rank) (
@@ -116,7 +121,7 @@
           last_over_time(perfd_rank_step[30m])
           unless on (run, rank) (perfd_rank_step and on (run, instance) perfd_local_devices > 0)
           unless on (run, instance) (
-            time() - max_over_time(timestamp(perfd_local_devices > 0)[30m:1m]) - 150
+            time() - max_over_time(instance_run:perfd_live:timestamp_seconds[30m]) - 150
             > on (run) group_left () min by (run) (perfd_rank_last_step_age_seconds)
           )
         )
