@@ -1040,6 +1040,10 @@ groups:
             )
           )
 
+      - record: run:perfd_scraped:timestamp_seconds
+        expr: |
+          max by (run) (timestamp(perfd_local_devices))
+
       # The likely cause of each stop: the first node that went down at that time, a GPU that has just
       # broken, or ranks that are all on one node. If all daemons of a job left Prometheus together, no node
       # is to blame. With a central daemon, a dead node shows as silent ranks whose GPUs' daemon is down.
@@ -1049,7 +1053,7 @@ groups:
             1 + 0 * bottomk by (run) (1,
               (
                 instance_run:perfd_lost:timestamp_seconds and on (instance) up == 0
-                or instance_run:perfd_lost:timestamp_seconds < on (run) group_left () max_over_time(timestamp(run:perfd_state:code)[30m:30s]) - 15
+                or instance_run:perfd_lost:timestamp_seconds < on (run) group_left () max_over_time(run:perfd_scraped:timestamp_seconds[30m]) - 35
               )
               unless instance_run:perfd_lost:timestamp_seconds + 150 < on (run) group_left ()
                 max_over_time(timestamp(run:perfd_state:code == 6)[30m:30s])

@@ -975,6 +975,8 @@ def the_node_that_went_first_is_blamed_also_after_the_job_has_left_prometheus(fl
 @case(fires="PerfdRunStopped")
 def no_node_is_blamed_if_all_left_together(fleet):
     running(fleet)
+    del fleet.nodes["b"]
+    fleet.wait(0.5)  # because they are not scraped at the same moment
     fleet.nodes.clear()
     fleet.wait(8)
     stopped_with(fleet)

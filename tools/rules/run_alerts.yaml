@@ -323,6 +323,10 @@
       )
     )
 
+- record: run:perfd_scraped:timestamp_seconds
+  expr: |
+    max by (run) (timestamp(perfd_local_devices))
+
 <% set at_fault = 'run_rank_kind:perfd_located:info{kind=~"hung_rank|failed_rank", rank!=""}' %>
 <% set ranks = "group by (run, rank, host, instance, gpu, uuid) (%s)" % at_fault %>
 <% set nodes = "group by (run, host, instance) (%s)" % at_fault %>
@@ -335,7 +339,7 @@
       1 + 0 * bottomk by (run) (1,
         (
           @{lost} and on (instance) up == 0
-          or @{lost} < on (run) group_left () max_over_time(timestamp(run:perfd_state:code)[30m:30s]) - 15
+          or @{lost} < on (run) group_left () max_over_time(run:perfd_scraped:timestamp_seconds[30m]) - 35
         )
         unless @{lost} + 150 < on (run) group_left ()
           max_over_time(timestamp(run:perfd_state:code == @{code.running})[30m:30s])
