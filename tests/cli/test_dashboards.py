@@ -1,18 +1,11 @@
 import pytest
 
-from tests.support.processes import PERFD, ROOT, contents, run
+from tests.support.dashboards import bundle
+from tests.support.processes import PERFD, contents, run
 
 
 def write(*arguments):
     return run([*PERFD, "dashboards", *arguments])
-
-
-def bundle(dashboards="dashboards"):
-    """The files of grafana/, with only this set of dashboards."""
-    every = contents(ROOT / "grafana")
-    files = {path: text for path, text in every.items() if not path.parts[0].startswith("dash")}
-    chosen = contents(ROOT / "grafana" / dashboards)
-    return files | {"dashboards" / path: text for path, text in chosen.items()}
 
 
 def test_use_rules_writes_the_other_dashboards_in_the_same_place(tmp_path):

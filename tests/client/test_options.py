@@ -19,6 +19,7 @@ EXAMPLES = {
     "total_steps": ("1e5", 100_000),
     "warmup_steps": ("0", 0),
     "attention": ("causal", "causal"),
+    "labels": ("team=vision", {"team": "vision"}),
 }
 
 

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from tests.support.dashboards import bundle
 from tests.support.processes import H100, ROOT, contents, require, run
 from tests.support.stubs import Stub
 
@@ -61,7 +62,9 @@ def test_an_installed_perfd_runs_a_trainer(source, programs, tmp_path, way):
     assert not list(programs.parent.glob("lib/*/site-packages/torch"))
 
     check(programs / "perfd", "dashboards", tmp_path / "out", cwd=tmp_path)
-    assert contents(tmp_path / "out") == contents(ROOT / "grafana")
+    assert contents(tmp_path / "out") == bundle()
+    check(programs / "perfd", "dashboards", "--use-rules", tmp_path / "fast", cwd=tmp_path)
+    assert contents(tmp_path / "fast") == bundle("dashboards-with-rules")
 
 
 def test_without_dependencies_the_client_works_and_the_daemon_says_why_not(source, serve, tmp_path):

@@ -3,7 +3,7 @@
 import json
 import re
 
-from tests.support.processes import ROOT, require, run
+from tests.support.processes import ROOT, contents, require, run
 
 FOLDERS = {"plain": ROOT / "grafana/dashboards", "rules": ROOT / "grafana/dashboards-with-rules"}
 SETS = {
@@ -22,6 +22,14 @@ DEFAULTS = dict.fromkeys(("gpu", "team", "user", "value", "runs"), ".*")
 DEFAULTS |= {"label": "project", "price": "0"}
 _STEPS = (15, 30, 60, 120, 300, 600, 900, 1800)
 _POINTS = 340  # at least as fine as any panel
+
+
+def bundle(dashboards="dashboards"):
+    """What `perfd dashboards` must write: grafana/, with only this set of dashboards."""
+    every = contents(ROOT / "grafana")
+    files = {path: text for path, text in every.items() if not path.parts[0].startswith("dash")}
+    chosen = contents(ROOT / "grafana" / dashboards)
+    return files | {"dashboards" / path: text for path, text in chosen.items()}
 
 
 def interpolate(text, values):

@@ -198,8 +198,9 @@ class Simulation:
         return view
 
     def scrape(self, node=None, snapshots=None, refusals=None, expected_gpus=None):
+        views = self.ledger.views(self.now)
         counts = snapshots or {}, refusals or {}, self.ledger.detector_errors
-        scrape = Scrape(self.ledger.views(self.now), node or NodeStatus(), *counts, expected_gpus)
+        scrape = Scrape(views, node or NodeStatus(), *counts, expected_gpus)
         return Series(render(scrape).decode())
 
 

@@ -7,6 +7,9 @@ from perfd._fields import MAX_TEXT
 from perfd._interrupts import suppress
 from perfd.client._options import clean_text
 
+with suppress(ImportError):  # Windows has none
+    import pwd  # noqa: F401  (getpass loads it lazily, which must not race with a fork)
+
 _NAMESPACE_FILE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 
 
