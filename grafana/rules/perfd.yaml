@@ -1407,7 +1407,7 @@ groups:
           (last_over_time(perfd_run_start_time_seconds[10m]))) and on (run)
           last_over_time(perfd_run_start_time_seconds[2m])
 
-      # The state, if it is failed, silent or stalled. The step after a pause is no stall.
+      # The state, if it is failed, silent or stalled. A long step after a pause is left out.
       - record: run:perfd_trouble:code
         expr: |
           run:perfd_state:code <= 4 != 3 unless on (run) (run:perfd_state:code == 4 and on (run)

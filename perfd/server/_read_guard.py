@@ -1,6 +1,5 @@
 """Refuses requests without the read token. A route is guarded unless it is listed here."""
 
-from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -32,19 +31,19 @@ class ReadGuard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = self._app
         if (scope["method"], scope["path"]) not in OPEN_ROUTES:
-            authorization = Headers(scope=scope).get("authorization", "")
+            request = Request(scope)
+            authorization = request.headers.get("authorization", "")
             refused = access.read_refusal(self._settings, authorization)
-            if refused and self._asks_for_its_own_runs(scope, authorization):
+            if refused and self._asks_for_its_own_runs(request, authorization):
                 scope[ONLY_RUNS] = True
             elif refused:
                 body, headers = Problem(detail=refused.detail), {"WWW-Authenticate": "Bearer"}
                 answer = Response(as_json(body), refused.status, headers, "application/json")
         await answer(scope, receive, send)
 
-    def _asks_for_its_own_runs(self, scope: Scope, authorization: str) -> bool:
+    def _asks_for_its_own_runs(self, request: Request, authorization: str) -> bool:
         """`perfd run` reads its runs by their random tag. It must not need more than a trainer."""
-        request = Request(scope)
-        if scope["path"] != protocol.RUNS_PATH or not request.query_params.get("tag"):
+        if request.scope["path"] != protocol.RUNS_PATH or not request.query_params.get("tag"):
             return False
         peer = request.client.host if request.client else "0.0.0.0"
         is_a_page = "origin" in request.headers

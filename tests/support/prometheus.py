@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 import yaml
 
 from tests.support import remote_write
-from tests.support.processes import ROOT, free_port, request, require, run, wait_for
+from tests.support.processes import ROOT, free_port, request, require, wait_for
 
 RULES = ROOT / "grafana/rules/perfd.yaml"
 RULE_SECONDS = 30
@@ -101,17 +101,12 @@ class _Database(Server):
 class Prometheus(_Database):
     """Scrapes `targets` every second, and keeps its data in `folder`."""
 
-    def __init__(self, folder, *targets, rules=None, history=None, settings=None, flags=()):
+    def __init__(self, folder, *targets, rules=None, settings=None, flags=()):
         folder.mkdir(exist_ok=True)
         data, config = folder / "tsdb", folder / "prometheus.yml"
         flags = [*flags, f"--config.file={config}", f"--storage.tsdb.path={data}"]
         # Its head takes samples that are half of this older than the newest one.
         flags += ["--web.enable-remote-write-receiver", "--storage.tsdb.min-block-duration=1d"]
-        if history is not None:
-            require("promtool")
-            result = run(["promtool", "tsdb", "create-blocks-from", "openmetrics", history, data])
-            assert result.returncode == 0, result.stderr
-            flags.append("--query.lookback-delta=1m")  # a backfill has no staleness markers
         job = {"job_name": "perfd", "static_configs": [{"targets": targets}]}
         usual = {
             "global": {"scrape_interval": "1s"},

@@ -1,15 +1,18 @@
 """Rules that keep a run's last figures, for the time after its daemons have removed it."""
 
-from tools.rules.promql import STATE_CODES, OverSpan, Record
+from tools.rules.promql import ANY_PAUSE, STATE_CODES, OverSpan, Record
 
 NO_END_CODE = 0  # of a run whose series stopped without an end
 _WINDOW = "[10m]"  # longer than the time for which a daemon keeps an ended run
-_PAUSES = "eval|checkpoint|other"
 _ENDS = ("exited", "finished", "cancelled")
 
 
 def _last(series: str, span: str) -> str:
     return f"last_over_time(perfd_run_{series}{span})"
+
+
+def _each_run(span: str) -> str:
+    return f"group by (run) ({_last('start_time_seconds', span)})"
 
 
 def _latest(name: str, comment: str, value: OverSpan) -> Record:
@@ -42,12 +45,12 @@ def _ending(span: str) -> str:
         for state in ("failed", *_ENDS)
     )
     return f"""min by (run) (({states}) and ignoring (state) {_of_the_last_attempt(span)})
-        or {NO_END_CODE} * group by (run) ({_last("start_time_seconds", span)})"""
+        or {NO_END_CODE} * {_each_run(span)}"""
 
 
 def _best_informed(series: str, label: str, daemons: str, span: str) -> str:
     """Of these daemons, return the one that knows of the most pauses."""
-    pauses = _last(f'{series}{{{label}=~"{_PAUSES}"}}', span)
+    pauses = _last(f'{series}{{{label}=~"{ANY_PAUSE}"}}', span)
     return f"topk by (run) (1, sum by (run, instance) ({pauses} and on (run, instance) {daemons}))"
 
 
@@ -112,10 +115,6 @@ def _trained(span: str) -> str:
         or sum by (run) ({tokens} * {share}) / clamp_max(sum by (run) ({share}), 1)"""
 
 
-def _no_run(span: str) -> str:
-    return f"group by (run) ({_last('start_time_seconds', span)})"
-
-
 RECORDS = (
     _ATTEMPT,
     _FOR_ATTEMPT,
@@ -130,7 +129,7 @@ RECORDS = (
     _latest(
         "run:perfd_last_goodput:ratio",
         "The goodput, or -1 if it is unknown. Otherwise an earlier attempt's would stay in view.",
-        lambda span: f"{_of_the_lifetime('goodput_ratio', 'run', span)} or -{_no_run(span)}",
+        lambda span: f"{_of_the_lifetime('goodput_ratio', 'run', span)} or -{_each_run(span)}",
     ),
     _latest(
         "run_activity:perfd_lifetime:seconds",
@@ -147,6 +146,6 @@ RECORDS = (
     _latest(
         "run:perfd_trained_resumed:bool",
         "1 if those include the earlier attempts, because the ranks have loaded a state.",
-        lambda span: f"group by (run) ({_resumed(span)}) or 0 * {_no_run(span)}",
+        lambda span: f"group by (run) ({_resumed(span)}) or 0 * {_each_run(span)}",
     ),
 )

@@ -122,7 +122,7 @@ def _kinds(findings: str) -> str:
 RECORDS = (
     Record(
         "run:perfd_trouble:code",
-        "The state, if it is failed, silent or stalled. The step after a pause is no stall.",
+        "The state, if it is failed, silent or stalled. A long step after a pause is left out.",
         f"""run:perfd_state:code <= {_STALLED} != {STATE_CODES["paused"]} unless on (run) (
             run:perfd_state:code == {_STALLED} and on (run) (
                 perfd_run_state{{state="running"}} == 1

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from perfd.accounting._state.peer_pauses import PAUSES
 from perfd.accounting.views import STATES
 
 STATE_CODES: dict[str, int] = {state: code for code, state in enumerate(STATES, 1)}
+ANY_PAUSE = "|".join(PAUSES)  # for a matcher
 INTERVAL_SECONDS = 30  # between evaluations
 
 # Takes a range with its brackets, such as "[$__range]", and returns an expression.

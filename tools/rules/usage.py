@@ -8,11 +8,10 @@ from collections.abc import Callable
 
 from perfd.accounting._causes import GOOD_KERNELS_RATIO, POOR_KERNELS_RATIO
 from perfd.accounting._kinds import BOTTLENECK
-from tools.rules.promql import INTERVAL_SECONDS, OverSpan, Record, copied, labelled
+from tools.rules.promql import ANY_PAUSE, INTERVAL_SECONDS, OverSpan, Record, copied, labelled
 
 _WINDOW_SECONDS = 120  # two scrapes at Prometheus's default interval
 _WINDOW = f"[{_WINDOW_SECONDS}s]"
-_PAUSES = "eval|checkpoint|other"
 _PASSES = "forward|backward"
 _ALWAYS_LOST = "data|gc|compile"  # the other phases are a normal part of a step
 _PHASE_RULE = "run_phase:perfd_seconds:increase2m"
@@ -98,16 +97,16 @@ class _Usage:
 
     def time_after_startup(self) -> str:
         steps = f"{self.phases()} or {self._without_phases('step|data')}"
-        return _by_run(f"{steps} or {self._activities(f'{_PAUSES}|stalled')}")
+        return _by_run(f"{steps} or {self._activities(f'{ANY_PAUSE}|stalled')}")
 
     @_shared("run_cause:perfd_pause_seconds:increase2m")
     def _pauses(self) -> str:
         """A pause that one node marks holds up all. The others see a stall, or a long step."""
         longest = f"""max by (run, activity) (
-            {self._daemons_activities(_PAUSES)}
+            {self._daemons_activities(ANY_PAUSE)}
             / ignoring (activity) group_left () {self._devices})"""
         every = copied(f"{longest} * on (run) group_left () {self._size()}", "cause", "activity")
-        return f"sum by (run, cause) ({every})"
+        return _by_cause(every)
 
     @_shared("run_cause:perfd_stall_seconds:increase2m")
     def _stalls(self) -> str:
@@ -118,15 +117,15 @@ class _Usage:
         # The longest-lived daemons show how much of the pauses the other nodes took for a stall.
         stalled, paused, idle = (
             f"max by (run) ({self._for_each_device(names)})"
-            for names in ("stalled", _PAUSES, f"{_PAUSES}|stalled")
+            for names in ("stalled", ANY_PAUSE, f"{ANY_PAUSE}|stalled")
         )
-        marking = f"{_by_run(self._activities(_PAUSES))} / clamp_min({paused}, 1e-9)"
+        marking = f"{_by_run(self._activities(ANY_PAUSE))} / clamp_min({paused}, 1e-9)"
         mistaken = f"({stalled} + {paused} - {idle}) * ({self._size()} - {marking})"
         return labelled(f"{_by_run(self._activities('stalled'))} - {mistaken}", "cause", "stalled")
 
     def _pauses_in_steps(self) -> str:
         """Return the time of pauses that the other nodes took for a long step."""
-        marked = _by_run(self._activities(f"{_PAUSES}|stalled"))
+        marked = _by_run(self._activities(f"{ANY_PAUSE}|stalled"))
         if self.is_short:
             return f"({_by_run(f'{self._pauses()} or {self._stalls()}')} - {marked})"
         return f"clamp_min({_by_run(self._pauses())} - {marked}, 0)"
