@@ -320,6 +320,22 @@ class Resumed(Strict):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class Parallelism(Strict):
+    """How the model is divided among ranks, and this rank's place in the pipeline."""
+
+    tensor: int = _number_of("Ranks that split the weights of a layer.")
+    pipeline: int = _number_of("Ranks in one pipeline.")
+    context: int = _number_of("Ranks that split a sequence.")
+    expert: int = _number_of("Ranks that split the experts of a layer.")
+    stage: int = described("This rank's place in its pipeline.", 0, ge=0, le=MAX_RANKS)
+    chunks: int = _number_of("Parts of the model on each rank, if the stages are interleaved.")
+    microbatches: int | None = _number_of(
+        "In one run of the schedule. Unset if the usual formula for the bubble does not fit it.",
+        None,
+    )
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Snapshot(Strict):
     """All that one process has done so far. Unknown fields are ignored."""
 
@@ -351,6 +367,7 @@ class Snapshot(Strict):
 
     scope: Scope | None = described("Whose work the counts are: this rank's or the job's.", None)
     shared_by: int = _number_of("Ranks that report the same work; each counts 1/N.")
+    parallelism: Parallelism | None = described("Unset if the trainer does not say.", None)
     devices: int = _number_of("Devices that each process drives.")
     device_name: str | None = described(
         "As the driver or torch spells it. If unset, a daemon on the same node names it.", None

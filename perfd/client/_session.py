@@ -28,7 +28,7 @@ from perfd.client._recording.device_watch import ReadAllocator
 from perfd.client._recording.open_blocks import BlockHandle, BlockKind, activity_of
 from perfd.client._recording.recorder import Recorder
 from perfd.client._sender import Sender
-from perfd.protocol import COUNT_VARIABLES, PASSES, FlopsSource, Status
+from perfd.protocol import COUNT_VARIABLES, PASSES, FlopsSource, Parallelism, Status
 
 __all__ = ["DeviceCounts", "End", "Session", "timed"]
 
@@ -135,6 +135,10 @@ class Session:
         self.recorder.flops_source = source
         if source == "counted":
             self.recorder.attention = "full"
+
+    def describe_parallelism(self, **fields: Any) -> None:
+        """Set some fields of the snapshots' `parallelism`, and keep the others."""
+        self.recorder.parallelism = replace(self.recorder.parallelism or Parallelism(), **fields)
 
     def explain(self, why_uncounted: str) -> None:
         """Give the daemon the reason for a callback's missing counts."""

@@ -25,7 +25,16 @@ from perfd.client._recording.open_blocks import OpenBlock, activity_of
 from perfd.client._recording.phase_clock import Marks, PhaseClock
 from perfd.client._recording.resume import ProcessTotals, ResumeTracker
 from perfd.client._recording.stages import for_snapshot
-from perfd.protocol import PASSES, PAUSE_LIMIT_SECONDS, Block, FlopsSource, Memory, Snapshot, Status
+from perfd.protocol import (
+    PASSES,
+    PAUSE_LIMIT_SECONDS,
+    Block,
+    FlopsSource,
+    Memory,
+    Parallelism,
+    Snapshot,
+    Status,
+)
 
 
 class Recorder:
@@ -62,6 +71,7 @@ class Recorder:
         self.attention = options.attention
         self.flops_source: FlopsSource = "reported"
         self.why_uncounted: str | None = None
+        self.parallelism: Parallelism | None = None
         self.is_automatic = self.is_provisional = False
         self.joining_since: float | None = None
         self.thread = threading.get_ident()  # likely the one that will report
@@ -208,6 +218,7 @@ class Recorder:
             labels=self._labels or None,
             scope=options.scope,
             shared_by=options.shared_by,
+            parallelism=self.parallelism,
             devices=options.devices,
             device_name=options.device_name or device.name,
             device_uuids=device.uuids,

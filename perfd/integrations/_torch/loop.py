@@ -10,7 +10,7 @@ import torch
 from perfd.client import _default
 from perfd.client._session import End, Session
 from perfd.integrations._own_reports import reporting_code
-from perfd.integrations._torch import hooks, parallel
+from perfd.integrations._torch import frameworks, hooks, parallel
 from perfd.integrations._torch.formula import Setting
 from perfd.integrations._torch.hardware import hardware_in_use
 from perfd.integrations._torch.probe import Events, Probe
@@ -48,7 +48,7 @@ class Loop(Events):
         self._withheld: tuple[str, ...] = ()  # counts that this rank cannot know
         self._end_evaluation: End | None = None
         self._timer: threading.Timer | None = None
-        self._has_spoken = False
+        self._has_spoken = self._has_been_called = False
         self._why_not: str | None = None
         if not self._options.disabled:
             self.probe.start()
@@ -69,6 +69,12 @@ class Loop(Events):
     def on_call(self, subject: Subject, args: Any) -> None:
         if self._end_evaluation:
             self._resume_training()
+        if not self._has_been_called:
+            self._has_been_called = True
+            if not self._request.work and (framework := frameworks.calling_framework()):
+                framework.give_up("it runs the model from a place that perfd does not know")
+                Session.withdraw_provisional()
+                self.stop()
         if self._signs:
             self._signs.on_call(args)
 

@@ -11,7 +11,7 @@ import torch
 from perfd.client import _default
 from perfd.client._session import End, Session
 from perfd.integrations._guards import guarded
-from perfd.integrations._torch import brackets, hooks, phases
+from perfd.integrations._torch import brackets, frameworks, hooks, phases
 from perfd.integrations._torch.loop import Loop
 from perfd.integrations._torch.untraced import may_break_the_graph, untraced
 from perfd.integrations._tracking import Request
@@ -145,6 +145,10 @@ def _on_scaler_update(update: Callable[..., Any], scaler: Any, *args: Any, **kwa
 
 def _begin_pause(name: str) -> End | None:
     found, session = active(), Session.reporting
+    if name == "checkpoint" and (counting := frameworks.counting_session()):
+        return (
+            counting.begin_pause(name) if counting.recorder.device_clock.is_on_its_thread else None
+        )
     if found is None and name == "data" and session and not session.owned_by_callback:
         is_timed = phases.state.is_on and session.recorder.device_clock.is_on_its_thread
         return session.begin_pause(name) if is_timed else None  # the script reports by itself
