@@ -95,6 +95,19 @@ def replace_random_states():
     torch.cuda.get_rng_state = torch.cuda.random.get_rng_state = lambda *args, **kwargs: state()
 
 
+def replace_all_to_all():
+    # Expert parallelism turns its split sizes into plain numbers only when they are on a GPU.
+    exchange = torch.distributed.all_to_all_single
+
+    def all_to_all_single(*args, **kwargs):
+        for name in ("output_split_sizes", "input_split_sizes"):
+            if isinstance(kwargs.get(name), torch.Tensor):
+                kwargs[name] = kwargs[name].tolist()
+        return exchange(*args, **kwargs)
+
+    torch.distributed.all_to_all_single = all_to_all_single
+
+
 def replace_start():
     # Megatron-LM refuses to start without CUDA, and builds no process groups without a device.
     start = "megatron.training.initialize"
@@ -112,4 +125,5 @@ if NEEDED:
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
     replace_devices()
     replace_random_states()
+    replace_all_to_all()
     replace_start()
