@@ -56,7 +56,7 @@ inhibit_rules:
     target_matchers: [alertname = PerfdSlowDevice]
     equal: [run, instance, gpu]
   - source_matchers:
-      - alertname =~ "PerfdGpuThermalThrottling|PerfdRankThrottled|PerfdSlowDevice|PerfdSlowHost|PerfdSlowInput|PerfdImbalance"
+      - alertname =~ "PerfdGpuThermalThrottling|PerfdRankThrottled|PerfdSlowDevice|PerfdSlowHost|PerfdSlowInput|PerfdImbalance|PerfdSlowPipelineStage"
     target_matchers: ['alertname =~ "PerfdMfuDrop|PerfdSlowdown|PerfdBottleneck"']
     equal: [run]
   - source_matchers: ['alertname =~ "PerfdMfuDrop|PerfdSlowdown"']

@@ -184,93 +184,113 @@ groups:
           unless run:perfd_coverage:ratio > 1
 
       # A daemon compares only the ranks that report to it. The next rules compare each rank with the
-      # whole run, as one daemon would: with the lower median of the other ranks.
+      # whole run, as one daemon would: with the lower median of the other ranks of its pipeline stage.
+      # Without a pipeline, no series has the label pipeline_stage.
       - record: run:perfd_peers_seconds_per_flop:median
         expr: |
-          max by (run) (perfd_rank_compute_seconds_per_flop
-            <= on (run) group_left () (1 + 1e-12) * quantile by (run) (0.499999, perfd_rank_compute_seconds_per_flop))
+          max by (run, pipeline_stage) (perfd_rank_compute_seconds_per_flop
+            <= on (run, pipeline_stage) group_left () (1 + 1e-12) * quantile by (run, pipeline_stage) (0.499999, perfd_rank_compute_seconds_per_flop))
 
       - record: run:perfd_peers_step_flops:median
         expr: |
-          max by (run) (perfd_rank_step_flops
-            <= on (run) group_left () (1 + 1e-12) * quantile by (run) (0.499999, perfd_rank_step_flops))
+          max by (run, pipeline_stage) (perfd_rank_step_flops
+            <= on (run, pipeline_stage) group_left () (1 + 1e-12) * quantile by (run, pipeline_stage) (0.499999, perfd_rank_step_flops))
 
       - record: run:perfd_peers_data:median
         expr: |
-          max by (run) (perfd_rank_data_ratio
-            <= on (run) group_left () (1 + 1e-12) * quantile by (run) (0.499999, perfd_rank_data_ratio))
+          max by (run, pipeline_stage) (perfd_rank_data_ratio
+            <= on (run, pipeline_stage) group_left () (1 + 1e-12) * quantile by (run, pipeline_stage) (0.499999, perfd_rank_data_ratio))
 
       - record: run_rank:perfd_host:ratio
         expr: |
-          sum by (run, rank) (rate(perfd_rank_phase_seconds_total{phase=~"gc|optimizer|rest"}[10m]))
+          sum by (run, rank, pipeline_stage) (rate(perfd_rank_phase_seconds_total{phase=~"gc|optimizer|rest"}[10m]))
           and on (run, rank) perfd_rank_compute_ratio
 
       - record: run_rank:perfd_communication:ratio
         expr: |
-          sum by (run, rank) (rate(perfd_rank_phase_seconds_total{phase="communication"}[10m]))
+          sum by (run, rank, pipeline_stage) (rate(perfd_rank_phase_seconds_total{phase="communication"}[10m]))
 
       - record: run:perfd_peers_host:median
         expr: |
-          max by (run) (run_rank:perfd_host:ratio
-            <= on (run) group_left () (1 + 1e-12) * quantile by (run) (0.499999, run_rank:perfd_host:ratio))
+          max by (run, pipeline_stage) (run_rank:perfd_host:ratio
+            <= on (run, pipeline_stage) group_left () (1 + 1e-12) * quantile by (run, pipeline_stage) (0.499999, run_rank:perfd_host:ratio))
 
       # The share of a step that a rank spends on what its peers may wait for.
       - record: run_rank:perfd_busy:ratio
         expr: |
-          sum by (run, rank) (
-            max by (run, rank) (perfd_rank_compute_ratio)
-            or label_replace(max by (run, rank) (perfd_rank_data_ratio), "part", "data", "", "")
+          sum by (run, rank, pipeline_stage) (
+            max by (run, rank, pipeline_stage) (perfd_rank_compute_ratio)
+            or label_replace(max by (run, rank, pipeline_stage) (perfd_rank_data_ratio), "part", "data", "", "")
             or label_replace(run_rank:perfd_host:ratio, "part", "host", "", "")
           )
 
       # The few ranks that stand out. Each read of all ranks costs time, so the next rules share these.
       - record: run_rank:perfd_more_work:ratio
         expr: |
-          max by (run, rank) (perfd_rank_step_flops)
-            / on (run) group_left () run:perfd_peers_step_flops:median > 1.02
+          max by (run, rank, pipeline_stage) (perfd_rank_step_flops)
+            / on (run, pipeline_stage) group_left () run:perfd_peers_step_flops:median > 1.02
 
       - record: run_rank:perfd_more_time:ratio
         expr: |
-          max by (run, rank) (perfd_rank_compute_seconds_per_flop)
-            / on (run) group_left () run:perfd_peers_seconds_per_flop:median >= 1.15
+          max by (run, rank, pipeline_stage) (perfd_rank_compute_seconds_per_flop)
+            / on (run, pipeline_stage) group_left () run:perfd_peers_seconds_per_flop:median >= 1.15
 
       # A rank is not slow if it only waits for a peer's loader, or has much longer sequences. For the
       # first test, a quartile is close enough to the median.
       - record: run_rank:perfd_slow_device:ratio
         expr: |
           run_rank:perfd_more_time:ratio
-          and run_rank:perfd_busy:ratio >= on (run) group_left () (
-            quantile by (run) (0.25, run_rank:perfd_busy:ratio) + 0.02
+          and run_rank:perfd_busy:ratio >= on (run, pipeline_stage) group_left () (
+            quantile by (run, pipeline_stage) (0.25, run_rank:perfd_busy:ratio) + 0.02
           )
           unless run_rank:perfd_more_time:ratio ^ 2 < run_rank:perfd_more_work:ratio
 
       # Its peers must really wait for it. A rank with more work may need more time for it.
       - record: run_rank:perfd_slow_host:ratio
         expr: |
-          run_rank:perfd_host:ratio >= on (run) group_left () (
+          run_rank:perfd_host:ratio >= on (run, pipeline_stage) group_left () (
             run:perfd_peers_host:median
             + clamp_min(0.5 * run:perfd_peers_host:median, 0.1)
           )
-          and run_rank:perfd_communication:ratio <= on (run) group_left () (
-            quantile by (run) (0.75, run_rank:perfd_communication:ratio) - 0.1 / 2
+          and run_rank:perfd_communication:ratio <= on (run, pipeline_stage) group_left () (
+            quantile by (run, pipeline_stage) (0.75, run_rank:perfd_communication:ratio) - 0.1 / 2
           )
           unless run_rank:perfd_host:ratio / run_rank:perfd_more_work:ratio
-            < on (run) group_left () 1.5 * run:perfd_peers_host:median
+            < on (run, pipeline_stage) group_left () 1.5 * run:perfd_peers_host:median
 
       - record: run_rank:perfd_slow_input:ratio
         expr: |
-          max by (run, rank) (perfd_rank_data_ratio) >= on (run) group_left () (
+          max by (run, rank, pipeline_stage) (perfd_rank_data_ratio) >= on (run, pipeline_stage) group_left () (
             run:perfd_peers_data:median + clamp_min(run:perfd_peers_data:median, 0.1)
           )
 
       # The excess must be more than varying batches give by chance. A faster device may get more work.
       - record: run_rank:perfd_imbalance:ratio
         expr: |
-          run_rank:perfd_more_work:ratio >= on (run) group_left () clamp_min(
-            exp(7 * quantile by (run) (0.75, perfd_rank_step_flops_error_ratio)), 1.15
+          run_rank:perfd_more_work:ratio >= on (run, pipeline_stage) group_left () clamp_min(
+            exp(7 * quantile by (run, pipeline_stage) (0.75, perfd_rank_step_flops_error_ratio)), 1.15
           )
           unless on (run) max by (run) (perfd_local_peak_flops_per_second / (perfd_local_devices > 0))
             > 1.05 * min by (run) (perfd_local_peak_flops_per_second / (perfd_local_devices > 0))
+
+      # One slow rank among several does not make its stage slow.
+      - record: run_stage:perfd_busy:ratio
+        expr: |
+          max by (run, pipeline_stage) (run_rank:perfd_busy:ratio{pipeline_stage!=""}
+            <= on (run, pipeline_stage) group_left () (1 + 1e-12) * quantile by (run, pipeline_stage) (0.499999, run_rank:perfd_busy:ratio{pipeline_stage!=""}))
+          and on (run, pipeline_stage) run:perfd_peers_seconds_per_flop:median
+
+      - record: run:perfd_other_stages_busy:median
+        expr: |
+          max by (run) (run_stage:perfd_busy:ratio
+            <= on (run) group_left () (1 + 1e-12) * quantile by (run) (0.499999, run_stage:perfd_busy:ratio))
+
+      - record: run_stage:perfd_slow_pipeline_stage:ratio
+        expr: |
+          topk by (run) (1, run_stage:perfd_busy:ratio) / on (run) group_left () run:perfd_other_stages_busy:median
+            >= 1.15
+          and run_stage:perfd_busy:ratio
+            >= on (run) group_left () run:perfd_other_stages_busy:median + 0.05
 
       # By UUID, because a rank may report to one daemon while another reads its GPU.
       - record: run_rank:perfd_throttled:ratio
@@ -291,9 +311,10 @@ groups:
 
       - record: run_rank:perfd_behind:info
         expr: |
-          group by (run, rank) (
-            perfd_rank_step == on (run) group_left () (
-              min by (run) (perfd_rank_step) and on (run) perfd_run_state{state="stalled"} == 1
+          group by (run, rank, pipeline_stage) (
+            perfd_rank_step == on (run, pipeline_stage) group_left () (
+              min by (run, pipeline_stage) (perfd_rank_step)
+              and on (run) perfd_run_state{state="stalled"} == 1
             )
           )
 
@@ -315,7 +336,8 @@ groups:
               unless on (run) max_over_time(perfd_local_ended_devices[30m]) > 0
             )
             or on (run) run_rank:perfd_behind:info
-            and on (run) 2 * count by (run) (run_rank:perfd_behind:info) <= count by (run) (perfd_rank_step)
+            and on (run, pipeline_stage) 2 * count by (run, pipeline_stage) (run_rank:perfd_behind:info)
+              <= count by (run, pipeline_stage) (perfd_rank_step)
           )
           and on (run) (perfd_run_state{state="stalled"} == 1)
           unless on (run) perfd_run_state{state=~"running|paused|failed"} == 1
@@ -343,6 +365,7 @@ groups:
               or label_replace(run_rank:perfd_slow_host:ratio, "kind", "slow_host", "", "")
               or label_replace(run_rank:perfd_slow_input:ratio, "kind", "slow_input", "", "")
               or label_replace(run_rank:perfd_imbalance:ratio, "kind", "imbalance", "", "")
+              or label_replace(run_stage:perfd_slow_pipeline_stage:ratio, "kind", "slow_pipeline_stage", "", "")
             ) and on (run) count by (run) (perfd_local_devices > 0) > 1
             or label_replace(run_rank:perfd_throttled:ratio, "kind", "throttled", "", "")
             or label_replace(run_rank:perfd_hung:info, "kind", "hung_rank", "", "")
@@ -897,6 +920,24 @@ groups:
           dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
           runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=1789"
 
+      # A daemon that has all stages also finds one without FLOPs, but gives no label for the stage.
+      - alert: PerfdSlowPipelineStage
+        expr: |
+          (
+            group by (run, pipeline_stage) (run_stage:perfd_slow_pipeline_stage:ratio)
+            or on (run) group by (run) (run_rank_kind:perfd_finding:info{kind="slow_pipeline_stage"})
+          ) * on (run) group_left (label_team, label_project, label_user, label_slurm_job, label_slurm_account, label_slurm_partition, label_k8s_namespace) run:perfd_owner:info
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ with $labels.pipeline_stage }}Stage {{ . }}{{ else }}A stage{{ end }} holds up the pipeline of run {{ $labels.run }}"
+          description: >-
+            It works longer in each step than the other stages, and they wait for it. Give it fewer
+            layers. If the stages have equal work, check its GPUs' clocks.
+          dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
+          runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=42768"
+
       # A bottleneck is a chance to save money, and no outage.
       - alert: PerfdBottleneck
         expr: |
@@ -1177,8 +1218,9 @@ groups:
           label_replace(min by (run) (sum without (phase)
           (increase(perfd_local_phase_seconds_total{phase="communication"}[120s]) or
           -increase(perfd_local_waiting_seconds_total[120s]) and ignoring (phase)
-          increase(perfd_local_phase_seconds_total{phase="communication"}[120s])) / (sum without (phase)
-          (increase(perfd_local_phase_seconds_total[120s])) > 0)) * sum by (run)
+          increase(perfd_local_phase_seconds_total{phase="communication"}[120s]) or
+          label_replace(-increase(perfd_local_bubble_seconds_total[120s]), "phase", "bubble", "", "")) / (sum
+          without (phase) (increase(perfd_local_phase_seconds_total[120s])) > 0)) * sum by (run)
           (run_phase:perfd_seconds:increase2m{phase!=""}), "cause", "communication", "", "")
 
       # A part of the rates below.
@@ -1227,8 +1269,10 @@ groups:
           label_replace(run_activity:perfd_seconds:increase2m{activity=~"data"} unless on (run)
           run:perfd_has_phases:info, "cause", "$1", "activity", "(.+)") or
           run_cause:perfd_transfer_seconds:increase2m or label_replace(sum by (run)
-          (run_phase:perfd_seconds:increase2m{phase="communication"}) - sum by (run)
-          (run_cause:perfd_transfer_seconds:increase2m or (sum by (run)
+          (increase(perfd_local_bubble_seconds_total[120s])), "cause", "bubble", "", "") or label_replace(sum
+          by (run) (run_phase:perfd_seconds:increase2m{phase="communication"}) - sum by (run)
+          (run_cause:perfd_transfer_seconds:increase2m or label_replace(sum by (run)
+          (increase(perfd_local_bubble_seconds_total[120s])), "cause", "bubble", "", "") or (sum by (run)
           (run_cause:perfd_pause_seconds:increase2m or run_cause:perfd_stall_seconds:increase2m) - sum by
           (run) (run_activity:perfd_seconds:increase2m{activity=~"eval|checkpoint|other|stalled"}))), "cause",
           "waiting", "", "") or (sum by (run) (run_phase:perfd_seconds:increase2m{phase=~"forward|backward"})
@@ -1269,19 +1313,21 @@ groups:
           label_replace(run_activity:perfd_seconds:increase2m{activity=~"data"} unless on (run)
           run:perfd_has_phases:info, "cause", "$1", "activity", "(.+)") or label_replace(sum by (run)
           (run_phase:perfd_seconds:increase2m{phase="communication"}) - sum by (run)
-          (run_cause:perfd_transfer_seconds:increase2m or (sum by (run)
+          (run_cause:perfd_transfer_seconds:increase2m or label_replace(sum by (run)
+          (increase(perfd_local_bubble_seconds_total[120s])), "cause", "bubble", "", "") or (sum by (run)
           (run_cause:perfd_pause_seconds:increase2m or run_cause:perfd_stall_seconds:increase2m) - sum by
           (run) (run_activity:perfd_seconds:increase2m{activity=~"eval|checkpoint|other|stalled"}))), "cause",
           "waiting", "", "") or
           (label_replace(run_phase:perfd_seconds:increase2m{phase!~"forward|backward|communication|data|gc|compile"}
           unless (run_phase:perfd_seconds:increase2m{phase="rest"} unless on (run)
           run_phase:perfd_seconds:increase2m{phase=~"forward|backward"}), "cause", "$1", "phase", "(.+)") or
-          run_cause:perfd_transfer_seconds:increase2m) >= on (run) group_left () 0.2 * sum by (run)
-          (run_phase:perfd_seconds:increase2m{phase!=""}) or (label_replace(sum by (run)
-          (increase(perfd_local_padding_flops_total[120s])) / (run:perfd_hardware_flops:increase2m > 0),
-          "cause", "padding", "", "") or (1 - ((run:perfd_hardware_flops:increase2m * sum by (run)
-          ((max_over_time(perfd_local_devices[120s]) > 0)) / sum by (run)
-          (max_over_time(perfd_local_peak_flops_per_second[120s])) > 0) / ((sum by (run)
+          run_cause:perfd_transfer_seconds:increase2m or label_replace(sum by (run)
+          (increase(perfd_local_bubble_seconds_total[120s])), "cause", "bubble", "", "")) >= on (run)
+          group_left () 0.2 * sum by (run) (run_phase:perfd_seconds:increase2m{phase!=""}) or
+          (label_replace(sum by (run) (increase(perfd_local_padding_flops_total[120s])) /
+          (run:perfd_hardware_flops:increase2m > 0), "cause", "padding", "", "") or (1 -
+          ((run:perfd_hardware_flops:increase2m * sum by (run) ((max_over_time(perfd_local_devices[120s]) >
+          0)) / sum by (run) (max_over_time(perfd_local_peak_flops_per_second[120s])) > 0) / ((sum by (run)
           (run_phase:perfd_seconds:increase2m{phase=~"forward|backward"}) or sum by (run)
           (run_phase:perfd_seconds:increase2m{phase="rest"} or
           run_activity:perfd_seconds:increase2m{activity=~"step"} unless on (run) run:perfd_has_phases:info))

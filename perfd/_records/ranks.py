@@ -1,10 +1,10 @@
 """Makes a record's table of ranks, and the list of the ranks that it covers."""
 
-import statistics
 from collections.abc import Sequence
 from itertools import pairwise
 
 from perfd._records import Json
+from perfd.accounting._pipelines import medians_by_stage
 
 MOST_RANKS = 1024  # rows in a record. The worst are kept
 
@@ -15,6 +15,7 @@ def row_of(rank: Json, earlier: Json | None) -> Json:
     speed = earlier["seconds_per_flop"] if earlier and earlier["host"] == rank["host"] else None
     return {
         **{key: rank[key] for key in ("rank", "host", "state", "step", "findings")},
+        "pipeline_stage": rank.get("pipeline_stage"),
         "seconds_per_flop": rank["recent"]["compute_seconds_per_flop"] or speed,
         "data_ratio": phases.get("data", rank["recent"]["data_ratio"]),
         "communication_ratio": phases.get("communication"),
@@ -22,13 +23,12 @@ def row_of(rank: Json, earlier: Json | None) -> Json:
 
 
 def with_relative_speeds(rows: Sequence[Json]) -> list[Json]:
-    """Add each rank's time per FLOP, divided by the median rank's."""
-    speeds = [row["seconds_per_flop"] for row in rows if row["seconds_per_flop"]]
-    median = statistics.median_low(speeds) if len(speeds) > 1 else None
+    """Add each rank's time per FLOP, divided by that of the median rank of its stage."""
+    medians = medians_by_stage((row["pipeline_stage"], row["seconds_per_flop"]) for row in rows)
     return [
         row | {"seconds_per_flop_to_median_ratio": speed / median if speed and median else None}
         for row in rows
-        for speed in [row["seconds_per_flop"]]
+        for speed, median in [(row["seconds_per_flop"], medians.get(row["pipeline_stage"]))]
     ]
 
 

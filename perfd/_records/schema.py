@@ -104,6 +104,8 @@ class Run(_Model):
     trained_estimated: bool = False
     world_size: Count | None = None
     world_devices: Count = Field(ge=1)
+    parallelism: dict[str, Count] | None = None
+    ideal_bubble_ratio: Amount | None = None
     device_hours: Amount | None = None
     device: str
     precision: str
@@ -150,6 +152,7 @@ class Event(_Model):
 
 class Rank(_Model):
     rank: Count
+    pipeline_stage: Count | None = None
     host: str
     state: str
     step: Count | None

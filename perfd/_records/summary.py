@@ -16,6 +16,8 @@ _FROM_VIEW = (
     "trained_estimated",
     "world_size",
     "world_devices",
+    "parallelism",
+    "ideal_bubble_ratio",
     "device",
     "precision",
     "attention",

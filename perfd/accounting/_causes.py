@@ -27,7 +27,10 @@ _CAUSES = {
         "Use more gradient accumulation or a larger batch, or check the network.",
     ),
     "waiting": Cause("Waiting for slower ranks", "Compare the ranks' phases to see which is slow."),
-    "bubble": Cause("The pipeline's bubble", "Use more micro-batches, or interleave the stages."),
+    "bubble": Cause(
+        "The pipeline's bubble",
+        "Use more micro-batches, interleave the stages, or give the stages equal work.",
+    ),
     "gc": Cause(
         "Python's garbage collection",
         "Call gc.freeze() after set-up, or call gc.disable() and collect on all ranks in the same "

@@ -35,6 +35,10 @@ SLOW_HOST = Kind("slow_host", "a host is slow", 0.1, is_cause=True)
 SLOW_INPUT = Kind("slow_input", "waits for data", 0.1, is_cause=True)
 # A rank's work in a step, divided by its peers'.
 IMBALANCE = Kind("imbalance", "work is uneven", 1.15, is_cause=True)
+# The time that a pipeline's stage works in a step, divided by that of the other stages.
+SLOW_PIPELINE_STAGE = Kind(
+    "slow_pipeline_stage", "a pipeline stage is slow", 1.15, min_cost=0.05, is_cause=True
+)
 # The share of readings that show a fault. The flags come and go while a GPU sits at its limit.
 THROTTLED = Kind("throttled", "a GPU is throttled", 0.3, is_cause=True)
 # The share of recent step time that one avoidable cause takes.

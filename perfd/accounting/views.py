@@ -156,6 +156,7 @@ class Counters:
     device_seconds: dict[Activity, float] = field(default_factory=dict)
     phase_seconds: dict[str, float] = field(default_factory=dict)  # times the devices
     waiting_seconds: float = 0.0  # the part of `communication` that was a wait for a slower rank
+    bubble_seconds: float | None = None  # the part that was a wait for another pipeline stage
     # These rise only with reports after warm-up, together with `model_flops`.
     timed_capacity_flops: float = 0.0
     timed_tokens: float = 0.0
@@ -208,8 +209,11 @@ class RankView:
     memory_bytes: dict[str, float] = described("Resident, allocated, reserved and peak, if known.")
     stages: tuple[StageView, ...]
     dropped_counts: int = described("Bad counts that its client dropped.")
+    pipeline_stage: int | None = described("From 0. Null without a known pipeline.", None)
     findings: tuple[FindingKind, ...] = described("The kinds that name it.", ())
-    seconds_per_flop_to_median_ratio: float | None = described("Over the median rank's.", None)
+    seconds_per_flop_to_median_ratio: float | None = described(
+        "Divided by that of the median rank of its pipeline stage.", None
+    )
     phase_ratio: dict[str, float] | None = described("Its step time since warm-up, by phase.", None)
     phase_seconds_total: dict[str, float] | None = described("The seconds behind that.", None)
 
@@ -233,6 +237,12 @@ class RunView(Figures):
     )
     complete: bool = described("Whether each of its ranks here has sent a last snapshot.", False)
     world_size: int = described("The number of its ranks, on all nodes.", 1)
+    parallelism: dict[str, int] | None = described(
+        "The `tensor`, `pipeline`, `context` and `expert` degrees, if the trainer says.", None
+    )
+    ideal_bubble_ratio: float | None = described(
+        "The share of its schedule that each pipeline stage would wait, if all were equal.", None
+    )
     last_step_time_seconds: float | None = described("Unix time of its latest report.", None)
     last_seen_time_seconds: float | None = described("Unix time of its latest snapshot.", None)
     evidence: Evidence | None = described(

@@ -87,6 +87,10 @@ def figure_rows(run: dict[str, Any], nodes: str = "this node's") -> dict[str, st
             f"{run['precision']}), {_PEAK_SOURCES.get(run['peak_source'], run['peak_source'])}"
         )
 
+    if degrees := [f"{name} {n}" for name, n in (run.get("parallelism") or {}).items() if n > 1]:
+        rows["parallel"] = ", ".join(degrees)
+        if ideal := run.get("ideal_bubble_ratio"):
+            rows["parallel"] += f"; the ideal bubble is {figure(100 * ideal)}%"
     if run["mfu_ratio"] is not None:
         rows["attention"] = _attention(run)
     if run["device_hours"] is not None:

@@ -98,6 +98,7 @@ def rank_table(rows: list[tuple[int, Seen, Seen]], seen: Seen, width: int) -> Gr
     columns: dict[str, list[str | Text]] = {
         "Run": ["" if is_alone else printable(run["run"]) for _, run, _ in rows],
         "Rank": [str(rank["rank"]) for rank in ranks],
+        "Stage": [str(n) if (n := r.get("pipeline_stage")) is not None else "" for r in ranks],
         "Host": [printable(rank["host"]) for rank in ranks],
         "State": [Text(rank["state"], STATE_STYLES[rank["state"]]) for rank in ranks],
         "Step": [or_dash(str, rank["step"]) if is_alone else "" for rank in ranks],

@@ -69,15 +69,18 @@ def main(arguments: argparse.Namespace) -> int:
     peak = _peak(arguments) if has_device else None
     try:
         config = Config.load(arguments.config, "config.json")
-        reason, has_tower = "", flops.from_config(arguments.config).has_vision
+        model = flops.from_config(arguments.config)
+        reason, has_tower, model_type = "", model.has_vision, model.model_type
     except NoFormulaError as error:
         reason, has_tower = str(error).partition(f". {COUNT_INSTEAD}")[0], False
+        if not isinstance(model_type := config.get("model_type"), str):  # so it is Megatron's
+            raise CommandError(reason) from None
     except flops.ConfigError as error:
         raise CommandError(str(error)) from None
     found = _counted(arguments, config, reason, peak) if reason else _by_formula(arguments, peak)
     report = {
         "version": 1,
-        "model_type": config.text("model_type"),
+        "model_type": model_type,
         "seq_len": arguments.seq_len,
         "peak": peak,
         **found,

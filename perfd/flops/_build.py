@@ -1,17 +1,17 @@
 """From a config, and how it is trained, to a Model."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from operator import index
 from typing import get_args
 
-from perfd.flops import _families
+from perfd.flops import _families, _megatron
 from perfd.flops._config import Config
 from perfd.flops._images import ImageCosts
 from perfd.flops._lora import Lora
 from perfd.flops._model import Attention, Model
-from perfd.flops._shapes import BlockShape, Language, Linear
+from perfd.flops._shapes import BlockShape, Language, Linear, Matmul
 from perfd.flops._training import FREEZABLE, Pass, Plan, Recompute
 
 _WITH_LM_HEAD = re.compile(
@@ -36,11 +36,14 @@ def from_config(
     input_gradients: str | Collection[str] = (),
     no_recompute_layers: Collection[int] = (),
     no_recompute_vision_layers: Collection[int] = (),
+    vocab_size: int | None = None,
 ) -> Model:
-    """The FLOPs of training the model that a Hugging Face config describes.
+    """Return the FLOPs of training the model that a config describes.
 
     Args:
-        config: A config object, a dict, or the path of a config.json or of its folder.
+        config: Hugging Face's config, as an object, a dict, or the path of a config.json or of its
+            folder. Or a model's config from Megatron or torchtitan. Megatron's also sets
+            `recompute` and `mtp`, unless you do.
         attention: "causal" charges what the masks and windows leave. "full" charges every pair.
         recompute: What runs again for the backward pass: "none", "core_attn", "full_attn", "full".
         early_stop: "full" ends each layer early, as torch's does with use_reentrant=False.
@@ -53,6 +56,7 @@ def from_config(
             gradients. The backward pass that this adds counts as recomputation.
         no_recompute_layers: The numbers of the language model's layers that `recompute` skips.
         no_recompute_vision_layers: The same for the vision tower.
+        vocab_size: The size of the head, for Megatron's TransformerConfig, which has none.
 
     Raises:
         ConfigError: The config is broken, or its model has no formula.
@@ -64,20 +68,31 @@ def from_config(
     _choose("frozen", frozen, FREEZABLE)
     _choose("input_gradients", forced, _EMBEDDED_INPUTS)
     whole = _families.load(config)
-    text, language, tower = _families.read(whole)
+    if megatrons := _megatron.load(whole, vocab_size):
+        whole = text = megatrons
+        language, tower = _megatron.language(text), None
+    elif vocab_size is not None:
+        raise ValueError("vocab_size is only for Megatron's configs")
+    else:
+        text, language, tower = _families.read(whole)
+    recomputed: Recompute | Callable[[Matmul], bool] = recompute
+    if megatrons and recompute == "none":
+        recomputed, no_recompute_layers = _megatron.recomputation(text)
     if not 0 <= index(frozen_layers) <= len(language.layers):
         raise ValueError(f"frozen_layers must be from 0 to {len(language.layers)}")
     is_tied = whole.switch("tie_word_embeddings") or text.switch("tie_word_embeddings")
     if is_tied and frozen & {"embeddings", "head"}:
         frozen |= {"embeddings", "head"}
-    plan = Plan(recompute, early_stop, None if lora is None else Lora(lora), frozen, frozen_layers)
+    plan = Plan(recomputed, early_stop, None if lora is None else Lora(lora), frozen, frozen_layers)
 
     if lm_head is None:
         names = whole.texts("architectures")
         is_ruled_out = plan.lora and plan.lora.rules_out_lm_head
         lm_head = not is_ruled_out and (not names or bool(_WITH_LM_HEAD.search(names[0])))
     blocks = [*language.before, *language.layers, *language.after, *[language.head] * bool(lm_head)]
-    blocks += _mtp_blocks(text, language, mtp)
+    blocks += (
+        language.mtp if language.mtp and mtp in (False, True) else _mtp_blocks(text, language, mtp)
+    )
 
     spared = _layer_numbers("no_recompute_layers", no_recompute_layers, language.layers)
     tower_blocks = tower.blocks if tower else ()

@@ -36,7 +36,7 @@ def _convolution(prefix: str, kernel: int, channels: int) -> list[Linear]:
     return [Linear(f"{prefix}conv1d", kernel, channels, _PROJECTIONS, is_module=False)]
 
 
-def _gated_delta_rule(config: Config, prefix: str, is_fused: bool) -> list[Sublayer]:
+def gated_delta_rule(config: Config, prefix: str, is_fused: bool) -> list[Sublayer]:
     hidden, heads = config.size("hidden_size"), config.size("linear_num_value_heads")
     key_width = config.size("linear_key_head_dim")
     keys = config.size("linear_num_key_heads") * key_width
@@ -79,7 +79,7 @@ def qwen(
     for number, kind in enumerate(kinds):
         prefix = f"{root}layers.{number}."
         if kind == "linear_attention":
-            sublayers = _gated_delta_rule(config, f"{prefix}linear_attn.", is_fused)
+            sublayers = gated_delta_rule(config, f"{prefix}linear_attn.", is_fused)
         else:
             sublayers = _gated_attention(config, prefix)
         up, down = feed_forward(config, prefix, number)
@@ -88,7 +88,7 @@ def qwen(
     return Language(hidden, layers, head, mtp_is_last_layer=kinds[-1] == "full_attention")
 
 
-def _mamba2(config: Config, prefix: str) -> list[Sublayer]:
+def mamba2(config: Config, prefix: str) -> list[Sublayer]:
     hidden, heads = config.size("hidden_size"), config.size("mamba_num_heads")
     inner, state = heads * config.size("mamba_head_dim"), config.size("ssm_state_size")
     # In transformers, the older names win.
@@ -141,7 +141,7 @@ def nemotron_h(config: Config, root: str) -> Language:
     for number, kind in enumerate(_nemotron_kinds(config)):
         prefix = f"{root}layers.{number}.mixer."
         if kind == "linear_attention":
-            sublayers = _mamba2(config, prefix)
+            sublayers = mamba2(config, prefix)
         elif kind == "full_attention":
             sublayers = grouped_attention(config, prefix, names=[f"{x}_proj" for x in "qkvo"])
         elif kind == "moe":

@@ -96,6 +96,7 @@ class Language(NamedTuple):
     before: Sequence[BlockShape] = ()  # between the embeddings and the layers
     after: Sequence[BlockShape] = ()  # between the layers and the head
     mtp_is_last_layer: bool = True  # whether a multi-token prediction layer has that one's shape
+    mtp: Sequence[BlockShape] = ()  # the multi-token prediction that its trainer always runs
 
 
 def linears(blocks: Iterable[BlockShape]) -> Iterator[tuple[Linear, int | None]]:

@@ -1,7 +1,7 @@
 """Which weights train, and so which matmuls of the backward pass are run."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -14,7 +14,7 @@ FREEZABLE = ("embeddings", "head", "language", "vision", "projector")
 
 @dataclass(frozen=True)
 class Plan:
-    recompute: Recompute
+    recompute: Recompute | Callable[[Matmul], bool]
     early_stop: bool
     lora: Lora | None
     frozen: Collection[str]
@@ -149,7 +149,8 @@ class Pass:
         return [2 * size for size in (base, a, b) if size]
 
     def _is_recomputed(self, matmul: Matmul) -> bool:
-        recompute = self._plan.recompute
+        if callable(recompute := self._plan.recompute):
+            return recompute(matmul)
         if isinstance(matmul, Scores) or matmul.part == "linear_attention":
             return recompute != "none"
         # A tower's linears are all of one part, but those of its attention are named so.

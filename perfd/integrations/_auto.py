@@ -20,10 +20,21 @@ _FOR_PLAIN_LOOPS = {
     "torch": ("watching", "watch_torch"),
     "torch._dynamo": ("hooks", "prepare"),
     "torch.distributed.checkpoint": ("watching", "watch_saves"),
-    "torch.distributed.pipelining.schedules": ("brackets", "watch_pipelines"),
+    "torch.distributed.pipelining.schedules": ("pipelines", "watch"),
     "safetensors.torch": ("watching", "watch_saves"),
     "accelerate.accelerator": ("libraries", "watch_accelerate"),
     "deepspeed.runtime.engine": ("libraries", "watch_deepspeed"),
+    "megatron.core.pipeline_parallel.schedules": ("megatron", "watch_schedules"),
+    "megatron.core.full_cuda_graph": ("megatron", "watch_graphs"),
+    "megatron.core.optimizer.optimizer": ("megatron", "watch_optimizers"),
+    "megatron.core.dist_checkpointing.serialization": ("megatron_trainers", "watch_checkpoints"),
+    "megatron.core.rerun_state_machine": ("megatron_trainers", "watch_loaders"),
+    "megatron.training.checkpointing": ("megatron_trainers", "watch_saves"),
+    "megatron.bridge.training.checkpointing": ("megatron_trainers", "watch_saves"),
+    "swift.megatron.trainers.base": ("megatron_trainers", "watch_saves"),
+    "torchtitan.trainer": ("torchtitan", "watch"),
+    "torchtitan.train": ("torchtitan", "watch"),
+    "torchtitan.components.metrics": ("torchtitan", "watch"),
 }
 
 
@@ -75,6 +86,8 @@ def _attach_to_trainer(package: str, trainer: Any, *_: Any, **__: Any) -> None:
 
 @guarded
 def _attach_to_lightning(trainer: Any, model: Any = None, *_: Any, **__: Any) -> None:
+    if any("Megatron" in each.__name__ for each in type(trainer.strategy).__mro__):
+        return  # NeMo runs Megatron's schedules, and perfd counts there
     kind = importlib.import_module("perfd.integrations.lightning").PerfdCallback
     if _is_wanted(kind, trainer.callbacks, model):
         trainer.callbacks.insert(0, kind())

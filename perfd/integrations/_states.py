@@ -36,7 +36,11 @@ def read(folder: Path, rank: int) -> object:
         raise ValueError(f"{path} is not valid JSON") from error
 
 
-def remove(folder: Path, rank: int) -> None:
+def discard(folder: Path, rank: int) -> None:
     _path(folder, rank).unlink(missing_ok=True)
+
+
+def remove(folder: Path, rank: int) -> None:
+    discard(folder, rank)
     with suppress(OSError):  # until the last rank has been
         folder.rmdir()

@@ -147,6 +147,11 @@ _RUN = Group(
             "phase",
         ),
         _field(
+            "ideal_bubble_ratio",
+            "Share of the pipeline's schedule that each stage would wait, if all stages had equal "
+            "work. Absent without a pipeline, or if the schedule has no such formula.",
+        ),
+        _field(
             "update_mfu_ratio",
             "MFU of the run's updates alone, since this attempt's warm-up: without pauses and "
             "named phases such as generation. Absent if the run has no named phase.",
@@ -294,6 +299,11 @@ _LOCAL = Group(
             "They are a part of the phase communication.",
             lambda run: [((), run.counters.waiting_seconds)] * bool(run.counters.phase_seconds),
         ),
+        _counter(
+            "bubble_seconds",
+            "Device-seconds that this daemon's ranks waited for another pipeline stage. They are a "
+            "part of the communication phase. Absent without a pipeline.",
+        ),
         Metric(
             "all_device_seconds_total",
             "Device-seconds of this daemon's ranks, summed over all activities.",
@@ -305,7 +315,8 @@ _LOCAL = Group(
 _RANK = Group(
     "perfd_rank_",
     ("run", "rank"),
-    "One set for each rank that reports to this daemon. `--no-rank-metrics` leaves them out.",
+    "One set for each rank that reports to this daemon. `--no-rank-metrics` leaves them out. In a "
+    "pipeline, each series also has the label `pipeline_stage`.",
     lambda scrape: (((run.run, str(rank.rank)), rank) for run in scrape.runs for rank in run.ranks),
     (
         Metric(
@@ -359,6 +370,9 @@ _RANK = Group(
             "reserved and peak on its device.",
             "kind",
         ),
+    ),
+    lambda rank: (
+        {} if rank.pipeline_stage is None else {"pipeline_stage": str(rank.pipeline_stage)}
     ),
 )
 

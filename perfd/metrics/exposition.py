@@ -32,19 +32,20 @@ class _Collected(Collector):
 def collect(scrape: Scrape) -> Iterator[Metric]:
     """Yield the catalog's metrics for one scrape. What is unknown or gone has no series."""
     for group in GROUPS:
-        subjects = list(group.subjects(scrape))
+        subjects = [
+            (dict(zip(group.labels, labels, strict=True)) | group.more_labels(subject), subject)
+            for labels, subject in group.subjects(scrape)
+        ]
         for metric in group.metrics:
-            name, label_names = group.prefix + metric.name, group.labels + metric.labels
-            family = _FAMILIES[metric.kind](name, metric.help, labels=label_names)
+            name = group.prefix + metric.name
+            family = _FAMILIES[metric.kind](name, metric.help)
             for subject_labels, subject in subjects:
                 for labels, value in metric.samples(subject):
                     if value is None or not math.isfinite(value):
                         continue
-                    if isinstance(labels, dict):
-                        named = dict(zip(group.labels, subject_labels, strict=True))
-                        family.add_sample(name, named | labels, value)
-                    else:
-                        family.add_metric(subject_labels + labels, value)
+                    if not isinstance(labels, dict):
+                        labels = dict(zip(metric.labels, labels, strict=True))
+                    family.add_sample(name, subject_labels | labels, value)
             if family.samples:
                 yield family
 

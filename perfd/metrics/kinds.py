@@ -42,3 +42,6 @@ class Group:
     note: str
     subjects: Callable[[Scrape], Iterable[tuple[Labels, Any]]]
     metrics: tuple[Metric, ...]
+    more_labels: Callable[[Any], dict[str, str]] = (
+        lambda _: {}
+    )  # those that only some subjects have

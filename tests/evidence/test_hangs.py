@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from perfd.client._environment.device import Device
+from perfd.protocol import Parallelism
 from tests.evidence.examples import (
     BACKWARD,
     ITEM,
@@ -326,3 +327,36 @@ def test_a_wait_in_init_process_group_is_a_stall_before_nccl_gives_up(sim):
     sim.wait(15)
     assert sim.findings() == {("hung_rank", 1)}
     assert "is in `read_settings`" in sim.view().stall.message
+
+
+def in_stages(ranks, stages):
+    for number, rank in enumerate(ranks):
+        stage = number * stages // len(ranks)
+        rank.recorder.parallelism = Parallelism(pipeline=stages, stage=stage)
+    return ranks
+
+
+def test_stacks_are_grouped_within_a_pipeline_stage(sim):
+    ranks = in_stages(job(sim), 2)
+    place(ranks, inside("recv"))
+    place([ranks[1]], LOADER)
+    sim.wait(40)
+    assert sim.findings() == {("hung_rank", 1)}
+    assert [each.title.partition(" in ")[0] for each in sim.view().evidence.stacks] == [
+        "Rank 1 (pipeline stage 0, node0, pid 4201) is",
+        "3 ranks (0, 2-3) of pipeline stage 0 wait",
+        "4 ranks (4-7) of pipeline stage 1 wait",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("usual", "last"),
+    [(ITEM, stack("/app/train.py:99 log_the_loss")), (inside("barrier"), inside("all_reduce"))],
+    ids=["another line", "another collective"],
+)
+def test_a_stage_that_is_elsewhere_than_the_other_stages_is_not_accused(sim, usual, last):
+    ranks = in_stages(job(sim), 4)
+    place(ranks, usual)
+    place(ranks[6:], last)
+    sim.wait(40)
+    assert (sim.view().state, sim.findings()) == ("stalled", set())

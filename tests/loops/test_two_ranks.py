@@ -123,6 +123,8 @@ def test_a_script_that_reports_late_and_on_one_rank_gets_only_its_own_counts(run
         ("dtensors", 1, True, True),
         ("hand, told", 1, True, True),
         ("pipeline, told", 1, False, True),
+        ("1f1b", 1, False, True),
+        ("zero-bubble", 1, False, True),
         ("context", 1, True, True),
         ("context, told", 1, False, True),
         ("whole", 1, True, False),
@@ -134,6 +136,17 @@ def test_a_batch_that_ranks_share_is_counted_once(runs, name, batches, has_token
     flops = torchs_count(lambda: split.loss_of(model, split.batch_for(0)).backward())
     assert view["trained_tokens"] == (STEPS * batches * 40 if has_tokens else None)
     assert view["trained_flops"] == (STEPS * batches * flops if has_flops else None)
+
+
+@pytest.mark.parametrize(("name", "ideal"), [("1f1b", approx(1 / 3)), ("zero-bubble", None)])
+def test_a_schedule_gives_the_stages_and_the_bubble(runs, name, ideal):
+    view = runs.views[name]
+    assert sorted((rank["rank"], rank["pipeline_stage"]) for rank in view["ranks"]) == [
+        (0, 0),
+        (1, 1),
+    ]
+    assert (view["parallelism"]["pipeline"], view["ideal_bubble_ratio"]) == (2, ideal)
+    assert runs.series("local_bubble_seconds_total", run=name) > 0
 
 
 def test_slices_of_rows_are_not_taken_for_samples(runs):

@@ -25,8 +25,9 @@ def _table() -> object:
     located = f"""group by (rank, host, instance, gpu) (
         {_RANKS} * on (uuid) group_left (instance, gpu)
         topk by (uuid) (1, perfd_gpu_up{{uuid!=""}}))"""
-    per_flop = "max by (run, rank) (perfd_rank_compute_seconds_per_flop)"
-    slowness = f"{per_flop} / on (run) group_left () run:perfd_peers_seconds_per_flop:median"
+    per_flop = "max by (run, rank, pipeline_stage) (perfd_rank_compute_seconds_per_flop)"
+    slowness = f"""{per_flop} / on (run, pipeline_stage) group_left ()
+        run:perfd_peers_seconds_per_flop:median"""
     waits, steps = (
         f"sum by (rank) (increase(perfd_rank_phase_seconds_total{matcher}[5m]))"
         for matcher in ('{phase="communication"}', "")
@@ -38,8 +39,8 @@ def _table() -> object:
         "Ranks, worst first",
         "Ranks with a problem come first. Then come those that work longest in a step, because the "
         "others wait for them. Time per FLOP is that of the forward and backward passes, divided "
-        "by the median rank's. Memory is the most that its tensors have held. "
-        "Each rank shows its first GPU.",
+        "by that of the median rank of its pipeline stage. Memory is the most that its tensors "
+        "have held. Each rank shows its first GPU.",
         Column("Rank", label="rank", unit="none", width=70),
         Column("Host", label="host", width=150),
         Column("Node", label="instance", opens="node", width=150),
@@ -107,7 +108,8 @@ def build() -> list[object]:
             "Ranks compared",
             "The ranks whose speed perfd can compare. At 0, perfd cannot find a slow rank. The "
             "daemon's page says why.",
-            """count(count by (rank) (perfd_rank_compute_seconds_per_flop)) > 1
+            """sum(count by (pipeline_stage) (
+                count by (rank, pipeline_stage) (perfd_rank_compute_seconds_per_flop)) > 1)
             or sum(perfd_local_compared_ranks and perfd_run_world_devices > 1)""",
             decimals=0,
             colours=((None, "orange"), (2, "text")),

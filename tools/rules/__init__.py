@@ -39,13 +39,13 @@ def _in_words(share: float) -> str:
     return _FRACTIONS.get(share, f"{share:.0%}")
 
 
-def _peers(series: str) -> str:
+def _peers(series: str, among: str = "run, pipeline_stage") -> str:
     """Return the level that the daemon compares a high rank with: the others' lower median.
 
     That is the highest value below the middle. quantile() alone would give a point between two.
     """
-    middle = f"(1 + 1e-12) * quantile by (run) (0.499999, {series})"
-    return f"max by (run) ({series}\n      <= on (run) group_left () {middle})"
+    middle = f"(1 + 1e-12) * quantile by ({among}) (0.499999, {series})"
+    return f"max by ({among}) ({series}\n      <= on ({among}) group_left () {middle})"
 
 
 def _firing(names: str) -> str:

@@ -3,7 +3,8 @@
 <% set device_peak = "perfd_local_peak_flops_per_second / (perfd_local_devices > 0)" %>
 <% set mixed_peaks = "max by (run) (%s)\n      > 1.05 * min by (run) (%s)" % (device_peak, device_peak) %>
 # A daemon compares only the ranks that report to it. The next rules compare each rank with the
-# whole run, as one daemon would: with the lower median of the other ranks.
+# whole run, as one daemon would: with the lower median of the other ranks of its pipeline stage.
+# Without a pipeline, no series has the label pipeline_stage.
 - record: run:perfd_peers_seconds_per_flop:median
   expr: |
     @{peers(per_flop)}
@@ -18,12 +19,12 @@
 
 - record: run_rank:perfd_host:ratio
   expr: |
-    sum by (run, rank) (rate(perfd_rank_phase_seconds_total{phase=~"gc|optimizer|rest"}[10m]))
+    sum by (run, rank, pipeline_stage) (rate(perfd_rank_phase_seconds_total{phase=~"gc|optimizer|rest"}[10m]))
     and on (run, rank) perfd_rank_compute_ratio
 
 - record: run_rank:perfd_communication:ratio
   expr: |
-    sum by (run, rank) (rate(perfd_rank_phase_seconds_total{phase="communication"}[10m]))
+    sum by (run, rank, pipeline_stage) (rate(perfd_rank_phase_seconds_total{phase="communication"}[10m]))
 
 - record: run:perfd_peers_host:median
   expr: |
@@ -32,59 +33,76 @@
 # The share of a step that a rank spends on what its peers may wait for.
 - record: run_rank:perfd_busy:ratio
   expr: |
-    sum by (run, rank) (
-      max by (run, rank) (perfd_rank_compute_ratio)
-      or label_replace(max by (run, rank) (perfd_rank_data_ratio), "part", "data", "", "")
+    sum by (run, rank, pipeline_stage) (
+      max by (run, rank, pipeline_stage) (perfd_rank_compute_ratio)
+      or label_replace(max by (run, rank, pipeline_stage) (perfd_rank_data_ratio), "part", "data", "", "")
       or label_replace(run_rank:perfd_host:ratio, "part", "host", "", "")
     )
 
 # The few ranks that stand out. Each read of all ranks costs time, so the next rules share these.
 - record: run_rank:perfd_more_work:ratio
   expr: |
-    max by (run, rank) (perfd_rank_step_flops)
-      / on (run) group_left () run:perfd_peers_step_flops:median > 1.02
+    max by (run, rank, pipeline_stage) (perfd_rank_step_flops)
+      / on (run, pipeline_stage) group_left () run:perfd_peers_step_flops:median > 1.02
 
 - record: run_rank:perfd_more_time:ratio
   expr: |
-    max by (run, rank) (@{per_flop})
-      / on (run) group_left () run:perfd_peers_seconds_per_flop:median >= @{slow_device.threshold}
+    max by (run, rank, pipeline_stage) (@{per_flop})
+      / on (run, pipeline_stage) group_left () run:perfd_peers_seconds_per_flop:median >= @{slow_device.threshold}
 
 # A rank is not slow if it only waits for a peer's loader, or has much longer sequences. For the
 # first test, a quartile is close enough to the median.
 - record: run_rank:perfd_slow_device:ratio
   expr: |
     run_rank:perfd_more_time:ratio
-    and run_rank:perfd_busy:ratio >= on (run) group_left () (
-      quantile by (run) (0.25, run_rank:perfd_busy:ratio) + @{slow_device.min_cost}
+    and run_rank:perfd_busy:ratio >= on (run, pipeline_stage) group_left () (
+      quantile by (run, pipeline_stage) (0.25, run_rank:perfd_busy:ratio) + @{slow_device.min_cost}
     )
     unless run_rank:perfd_more_time:ratio ^ 2 < run_rank:perfd_more_work:ratio
 
 # Its peers must really wait for it. A rank with more work may need more time for it.
 - record: run_rank:perfd_slow_host:ratio
   expr: |
-    run_rank:perfd_host:ratio >= on (run) group_left () (
+    run_rank:perfd_host:ratio >= on (run, pipeline_stage) group_left () (
       run:perfd_peers_host:median
       + clamp_min(@{slow_host_factor - 1} * run:perfd_peers_host:median, @{slow_host.threshold})
     )
-    and run_rank:perfd_communication:ratio <= on (run) group_left () (
-      quantile by (run) (0.75, run_rank:perfd_communication:ratio) - @{slow_host.threshold} / 2
+    and run_rank:perfd_communication:ratio <= on (run, pipeline_stage) group_left () (
+      quantile by (run, pipeline_stage) (0.75, run_rank:perfd_communication:ratio) - @{slow_host.threshold} / 2
     )
     unless run_rank:perfd_host:ratio / run_rank:perfd_more_work:ratio
-      < on (run) group_left () @{slow_host_factor} * run:perfd_peers_host:median
+      < on (run, pipeline_stage) group_left () @{slow_host_factor} * run:perfd_peers_host:median
 
 - record: run_rank:perfd_slow_input:ratio
   expr: |
-    max by (run, rank) (perfd_rank_data_ratio) >= on (run) group_left () (
+    max by (run, rank, pipeline_stage) (perfd_rank_data_ratio) >= on (run, pipeline_stage) group_left () (
       run:perfd_peers_data:median + clamp_min(run:perfd_peers_data:median, @{slow_input.threshold})
     )
 
 # The excess must be more than varying batches give by chance. A faster device may get more work.
 - record: run_rank:perfd_imbalance:ratio
   expr: |
-    run_rank:perfd_more_work:ratio >= on (run) group_left () clamp_min(
-      exp(7 * quantile by (run) (0.75, perfd_rank_step_flops_error_ratio)), @{imbalance.threshold}
+    run_rank:perfd_more_work:ratio >= on (run, pipeline_stage) group_left () clamp_min(
+      exp(7 * quantile by (run, pipeline_stage) (0.75, perfd_rank_step_flops_error_ratio)), @{imbalance.threshold}
     )
     unless on (run) @{mixed_peaks}
+
+# One slow rank among several does not make its stage slow.
+- record: run_stage:perfd_busy:ratio
+  expr: |
+    @{peers('run_rank:perfd_busy:ratio{pipeline_stage!=""}')}
+    and on (run, pipeline_stage) run:perfd_peers_seconds_per_flop:median
+
+- record: run:perfd_other_stages_busy:median
+  expr: |
+    @{peers("run_stage:perfd_busy:ratio", "run")}
+
+- record: run_stage:perfd_slow_pipeline_stage:ratio
+  expr: |
+    topk by (run) (1, run_stage:perfd_busy:ratio) / on (run) group_left () run:perfd_other_stages_busy:median
+      >= @{slow_pipeline_stage.threshold}
+    and run_stage:perfd_busy:ratio
+      >= on (run) group_left () run:perfd_other_stages_busy:median + @{slow_pipeline_stage.min_cost}
 
 # By UUID, because a rank may report to one daemon while another reads its GPU.
 - record: run_rank:perfd_throttled:ratio
@@ -105,9 +123,10 @@
 
 - record: run_rank:perfd_behind:info
   expr: |
-    group by (run, rank) (
-      perfd_rank_step == on (run) group_left () (
-        min by (run) (perfd_rank_step) and on (run) perfd_run_state{state="stalled"} == 1
+    group by (run, rank, pipeline_stage) (
+      perfd_rank_step == on (run, pipeline_stage) group_left () (
+        min by (run, pipeline_stage) (perfd_rank_step)
+        and on (run) perfd_run_state{state="stalled"} == 1
       )
     )
 
@@ -129,7 +148,8 @@
         unless on (run) max_over_time(perfd_local_ended_devices[30m]) > 0
       )
       or on (run) run_rank:perfd_behind:info
-      and on (run) 2 * count by (run) (run_rank:perfd_behind:info) <= count by (run) (perfd_rank_step)
+      and on (run, pipeline_stage) 2 * count by (run, pipeline_stage) (run_rank:perfd_behind:info)
+        <= count by (run, pipeline_stage) (perfd_rank_step)
     )
     and on (run) (perfd_run_state{state="stalled"} == 1)
     unless on (run) perfd_run_state{state=~"running|paused|failed"} == 1
@@ -155,6 +175,7 @@
 <% for kind in ("slow_device", "slow_host", "slow_input", "imbalance") %>
         @{"or " * (not loop.first)}@{labelled("run_rank:perfd_%s:ratio" % kind, "kind", kind)}
 <% endfor %>
+        or @{labelled("run_stage:perfd_slow_pipeline_stage:ratio", "kind", "slow_pipeline_stage")}
       ) and on (run) @{several_daemons}
       or @{labelled("run_rank:perfd_throttled:ratio", "kind", "throttled")}
       or @{labelled("run_rank:perfd_hung:info", "kind", "hung_rank")}

@@ -200,6 +200,22 @@
       This rank spends more time than its peers in garbage collection, the optimizer or its own
       code. Look at its phases, and at its node's CPUs.
 
+# A daemon that has all stages also finds one without FLOPs, but gives no label for the stage.
+- alert: PerfdSlowPipelineStage
+  expr: |
+    (
+      group by (run, pipeline_stage) (run_stage:perfd_slow_pipeline_stage:ratio)
+      or on (run) group by (run) (run_rank_kind:perfd_finding:info{kind="slow_pipeline_stage"})
+    ) @{with_usual_labels}
+  for: 10m
+  labels:
+    severity: warning
+  annotations:
+    summary: "{{ with $labels.pipeline_stage }}Stage {{ . }}{{ else }}A stage{{ end }} holds up the pipeline of run {{ $labels.run }}"
+    description: >-
+      It works longer in each step than the other stages, and they wait for it. Give it fewer
+      layers. If the stages have equal work, check its GPUs' clocks.
+
 # A bottleneck is a chance to save money, and no outage.
 - alert: PerfdBottleneck
   expr: |

@@ -135,13 +135,17 @@ class _Usage:
         """To a daemon, a wait for another node looks like the transfer. So take the least."""
         waits = self._daemons_phases('="communication"')
         own = f"{waits} or -{self._rise('waiting_seconds')} and ignoring (phase) {waits}"
+        own += f" or {labelled('-' + self._rise('bubble_seconds'), 'phase', 'bubble')}"
         whole = f"sum without (phase) ({self._daemons_phases()}) > 0"
         least = f"min by (run) (sum without (phase) ({own}) / ({whole}))"
         return labelled(f"{least} * {_by_run(self.phases())}", "cause", "communication")
 
+    def _bubble(self) -> str:
+        return labelled(_by_run(self._rise("bubble_seconds")), "cause", "bubble")
+
     def _waiting(self) -> str:
         waits = _by_run(self.phases('="communication"'))
-        others = _by_run(f"{self._transfer()} or {self._pauses_in_steps()}")
+        others = _by_run(f"{self._transfer()} or {self._bubble()} or {self._pauses_in_steps()}")
         return labelled(f"{waits} - {others}", "cause", "waiting")
 
     @_shared("run:perfd_has_phases:info")
@@ -190,6 +194,7 @@ class _Usage:
             self._own_phases(f'!~"{_PASSES}|communication"'),
             copied(self._without_phases("data"), "cause", "activity"),
             self._transfer(),
+            self._bubble(),
             self._waiting(),
             self._as_computing(self._computing(pauses)),
         )
@@ -214,7 +219,8 @@ class _Usage:
             self._own_phases(f'=~"{_ALWAYS_LOST}"'),
             copied(self._without_phases("data"), "cause", "activity"),
             self._waiting(),
-            f"({normal} or {self._transfer()}) >= on (run) group_left () {too_much}",
+            f"({normal} or {self._transfer()} or {self._bubble()})"
+            f" >= on (run) group_left () {too_much}",
             f"({shares}) * on (run) group_left () {self._computing()}",
         )
 

@@ -35,7 +35,11 @@ def waits_in(process: Process) -> str | None:
 
 
 def by_stack(processes: Iterable[Process]) -> list[list[Process]]:
-    return grouped(processes, lambda p: (p.evidence.stacks and p.evidence.stacks.key, waits_in(p)))
+    """Ranks of different pipeline stages have different work, so they are never in one group."""
+    return grouped(
+        processes,
+        lambda p: (p.pipeline_stage, p.evidence.stacks and p.evidence.stacks.key, waits_in(p)),
+    )
 
 
 def where(group: Sequence[Process]) -> str:

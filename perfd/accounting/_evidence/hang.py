@@ -8,6 +8,7 @@ from perfd.accounting._evidence import words
 from perfd.accounting._evidence.groups import by_stack, grouped, pending, waits_in, where
 from perfd.accounting._evidence.words import Verdict
 from perfd.accounting._kinds import MOST_OF_A_KIND
+from perfd.accounting._pipelines import by_stage
 from perfd.accounting._state.process import Process
 
 _MOST_PLACES = 3  # in one message
@@ -118,7 +119,9 @@ class Hang:
             sides = grouped(self.waiting, waits_in)
             names = [waits_in(side[0]) or "" for side in sides]
             is_whole = len(self.stuck) == self.stuck[0].snapshot.world_size
-            if not is_whole or len(sides) < 2 or not all(map(_is_a_collective, names)):
+            # Each stage of a pipeline has collectives of its own.
+            differ = any(len(grouped(s, waits_in)) > 1 for s in by_stage(self.waiting).values())
+            if not (is_whole and differ and all(map(_is_a_collective, names))):
                 return []
             return _mismatch(list(zip(sides, names, strict=True)))
         least: dict[str, int] = {}
@@ -143,18 +146,23 @@ class Hang:
         """Name a minority with another stack, in a framework whose collectives perfd cannot see."""
         if self.waiting or not self.stuck or any(p.evidence.collectives for p in self.stuck):
             return []
-        usual, *odd = by_stack(self.stuck)
         is_whole = len(self.stuck) == self.stuck[0].snapshot.world_size
-        if len(usual) <= len(self.stuck) * (0.5 if is_whole else 0.74):
-            return []
-        return [
-            Verdict(
-                process.rank,
-                f"{where(usual)}. {where([process])}. {advice(process)}",
-                f"{words.address(process)} is not where its peers are{words.at_step(process)}.",
-            )
-            for process in [process for group in odd for process in group][:MOST_OF_A_KIND]
-        ]
+        stages = by_stage(self.stuck).values()
+        return [verdict for stage in stages for verdict in _odd_ones_of(stage, is_whole)]
+
+
+def _odd_ones_of(stage: list[Process], is_whole: bool) -> list[Verdict]:
+    usual, *odd = by_stack(stage)
+    if len(usual) <= len(stage) * (0.5 if is_whole else 0.74):
+        return []
+    return [
+        Verdict(
+            process.rank,
+            f"{where(usual)}. {where([process])}. {advice(process)}",
+            f"{words.address(process)} is not where its peers are{words.at_step(process)}.",
+        )
+        for process in [process for group in odd for process in group][:MOST_OF_A_KIND]
+    ]
 
 
 def _is_waiting(process: Process) -> bool:

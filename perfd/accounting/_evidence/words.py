@@ -38,7 +38,8 @@ def address(process: Process) -> str:
     """Return the rank with what it takes to find its process: `Rank 37 (node-5, GPU 5, pid 42)`."""
     peak, pid = process.device_peak, process.snapshot.pid
     gpus = f"GPU {' and '.join(map(str, peak.gpu_indices))}" if peak.gpu_indices else None
-    parts = (process.snapshot.host, gpus or next(iter(peak.uuids), None), pid and f"pid {pid}")
+    gpus = gpus or next(iter(peak.uuids), None)
+    parts = (_stage_of([process]), process.snapshot.host, gpus, pid and f"pid {pid}")
     details = ", ".join(str(part) for part in parts if part)
     return f"Rank {process.rank}" + f" ({details})" * bool(details)
 
@@ -47,7 +48,14 @@ def subject(processes: Sequence[Process], one: str, many: str) -> str:
     """Return some ranks with the verb that fits their number."""
     if len(processes) == 1:
         return f"{address(processes[0])} {one}"
-    return f"{len(processes):,} ranks ({rank_ranges(each.rank for each in processes)}) {many}"
+    ranks = f"{len(processes):,} ranks ({rank_ranges(each.rank for each in processes)})"
+    return f"{ranks} of {stage} {many}" if (stage := _stage_of(processes)) else f"{ranks} {many}"
+
+
+def _stage_of(processes: Sequence[Process]) -> str | None:
+    """Name the pipeline stage that all these ranks are in, if there is one."""
+    stage, *others = {process.pipeline_stage for process in processes}
+    return None if others or stage is None else f"pipeline stage {stage}"
 
 
 def count(number: int, noun: str) -> str:

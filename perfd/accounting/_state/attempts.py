@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from perfd.accounting._state.counters import CounterDeltas
 from perfd.accounting._state.long_phases import LongPhaseExcuse
@@ -17,6 +18,14 @@ _NO_TIME = TimeSpent()
 Terms = tuple[Scope | None, int]  # whose work a rank reports: its scope and shared_by
 
 
+@dataclass
+class Peers:
+    """The reporting ranks of one pipeline stage. Without a pipeline, all are in one."""
+
+    count: int = 0
+    waits: Waits = field(default_factory=Waits)
+
+
 class Attempt:
     """The processes of one launch that have reported to this daemon."""
 
@@ -29,11 +38,13 @@ class Attempt:
         self.ranks_disagree = False
         self.pausing_rank: RankProcess | None = None  # the one that has marked the most pauses
         self.slowdown = RunSlowdown(limits.window)
-        self.long_phases, self.waits = LongPhaseExcuse(), Waits()
+        self.long_phases = LongPhaseExcuse()
+        self.stages: dict[int | None, Peers] = {}
         # The numbers of the attempts with which its run began, and would have if it is a restart.
         self.run_began_in = self.earlier_run_began_in = 0
         self._unfinished: set[int] = set()  # the reporters that have not ended on purpose
         self._terms: Counter[Terms] = Counter()
+        self._stage_of: dict[int, int | None] = {}  # by rank
         self._claims: dict[int, str] = {}
         self._launch_ids: dict[str, str] = {}
         self._first_reporters: dict[str, int] = {}
@@ -60,6 +71,7 @@ class Attempt:
                 if self._first_reporters.setdefault(node, snapshot.rank) != snapshot.rank:
                     self.has_two_reporters_on_a_node = True
             self._note_terms(snapshot.rank, (snapshot.scope, snapshot.shared_by))
+            self._note_stage(snapshot.rank, process.pipeline_stage)
             self.note_end(process)
             self.slowdown.add(process, self.pausing_rank)
         if process.paused_seconds > (self.pausing_rank.paused_seconds if self.pausing_rank else 0):
@@ -85,6 +97,17 @@ class Attempt:
         """Go on with the earlier run after all, if a process shows that it was resumed."""
         if snapshot.resumed or snapshot.restarts or (snapshot.start_step or 0) > 1:
             self.run_began_in = self.earlier_run_began_in
+
+    def _note_stage(self, rank: int, stage: int | None) -> None:
+        """A rank may learn its stage only after its first report."""
+        if rank in self._stage_of:
+            if (earlier := self._stage_of[rank]) == stage:
+                return
+            self.stages[earlier].count -= 1
+            if not self.stages[earlier].count:
+                del self.stages[earlier]
+        self._stage_of[rank] = stage
+        self.stages.setdefault(stage, Peers()).count += 1
 
     def _note_terms(self, rank: int, terms: Terms) -> None:
         """Track whether the ranks differ in scope or shared_by, as after `if rank == 0: init(...)`.
@@ -144,7 +167,7 @@ class RankProcess(Process):
         # Both over the time in which the energy of all its GPUs was known.
         self.joules_with_tokens = self.tokens_with_energy = 0.0
         self.metered_tokens: float | None = None  # at its latest snapshot, if it was known then
-        self.latest_step_times: StepTimes | None = None  # the latest that `attempt.waits` has
+        self.latest_step_times: StepTimes | None = None  # the latest that `peers.waits` has
         self._most_reporters = 1
         self._had_local_peer = False
 
@@ -158,6 +181,15 @@ class RankProcess(Process):
     def reporters(self) -> int:
         """The number of ranks that have reported in its attempt, itself included."""
         return max(self._most_reporters, len(self.attempt.reporters))
+
+    @property
+    def peers(self) -> Peers:
+        """The ranks of its stage, itself included. Other stages have other collectives."""
+        return self.attempt.stages.get(self.pipeline_stage) or Peers()
+
+    @property
+    def has_peers(self) -> bool:
+        return (self.reporters if self.pipeline_stage is None else self.peers.count) > 1
 
     @property
     def paused_seconds(self) -> float:

@@ -68,13 +68,17 @@ class CounterDeltas:
         """Add the time by phase. If one has fallen, its counter waits until it is back."""
         shown = as_shown(process.phases.seconds)
         if (counted := self._phase_seconds) is None:
-            counted = self._phase_seconds = dict(shown)
+            counted = self._phase_seconds = process.phases.seconds | shown
         local, own = counters.phase_seconds, of_rank.phase_seconds
         for name, seconds in shown.items():
             new = max(seconds - counted.get(name, 0), 0)
             counted[name] = counted.get(name, 0) + new
             local[name] = local.get(name, 0) + new * process.devices
             own[name] = own.get(name, 0) + new
+        if (bubble := process.phases.seconds.get("bubble")) is not None:
+            new = max(bubble - counted.get("bubble", 0), 0)
+            counted["bubble"] = counted.get("bubble", 0) + new
+            counters.bubble_seconds = (counters.bubble_seconds or 0) + new * process.devices
 
     def count_waiting(self, process: Process, transfer: float | None, counters: Counters) -> None:
         """Add the communication beyond `transfer`, which is the least wait of a recent step."""

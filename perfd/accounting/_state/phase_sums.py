@@ -61,16 +61,16 @@ def phase_sums_of(process: RankProcess, times: TimeSpent) -> PhaseSums:
     seconds, in_data = process.phases.seconds, sent.during_data_seconds
     causes = {n: max(s - in_data.get(n, 0), 0) for n, s in seconds.items() if n != "data"}
     passes = sum(causes.pop(name, 0) for name in PASSES)
-    transfer, waited = process.attempt.waits.transfer_seconds, causes.get("communication", 0)
+    transfer, waited = process.peers.waits.transfer_seconds, causes.get("communication", 0)
     if transfer is not None and waited:
-        if process.reporters > 1:
+        if process.has_peers:
             causes["communication"] = min(transfer * process.phases.waited_steps, waited)
         causes["waiting"] = waited - causes["communication"]
     counts = PhaseCounts(
         timed=1,
         with_passes=passes > 0,
         without_passes=not passes,
-        unsplit=transfer is None and waited > 0 and process.reporters > 1,
+        unsplit=transfer is None and waited > 0 and process.has_peers,
         pass_seconds=passes * mean,
         outside_update_seconds=sent.outside_update_seconds * mean,
     )

@@ -31,7 +31,7 @@ class RunPhases:
             process.latest_step_times = new[-1]
             step_seconds = work.working_seconds / max(work.steps, 1) or 1
             fading_steps = fading_seconds(self._window_seconds, work) / step_seconds
-            process.attempt.waits.add(new, len(process.attempt.reporters), fading_steps)
+            process.peers.waits.add(new, process.peers.count, fading_steps)
 
     def _bounded(self, seconds: dict[str, float]) -> dict[str, float]:
         if seconds.keys() <= self._names:

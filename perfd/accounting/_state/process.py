@@ -123,6 +123,8 @@ class Process:
 
         # What a view asks of every rank, many times over.
         self.rank = snapshot.rank
+        place = snapshot.parallelism
+        self.pipeline_stage = place.stage if place and place.pipeline > 1 else None
         self.has_reported = snapshot.seconds_since_report is not None
         self.has_ended = snapshot.status != "running"
         self.has_rate = self.window.span.seconds >= SHORTEST_RATE_SECONDS

@@ -151,7 +151,7 @@ class Run:
         self._phases.add(process)
         process.deltas.count_rank(process, self.rank_counters[process.rank])
         process.deltas.count_phases(process, self.counters, self.rank_counters[process.rank])
-        transfer = attempt.waits.recent_transfer_seconds if process.reporters > 1 else None
+        transfer = process.peers.waits.recent_transfer_seconds if process.has_peers else None
         process.deltas.count_waiting(process, transfer, self.counters)
         # A rank that leaves the reporting to others would be starting for good.
         if process.times is not None and (process.has_reported or not attempt.reporters):

@@ -42,6 +42,8 @@ def check_alone(snapshot: Snapshot) -> None:
         raise InvalidSnapshotError("local_world_size", "must not exceed world_size")
     if snapshot.scope == "job" and snapshot.shared_by != 1:
         raise InvalidSnapshotError("shared_by", 'must be 1 when scope is "job"')
+    if snapshot.parallelism and snapshot.parallelism.stage >= snapshot.parallelism.pipeline:
+        raise InvalidSnapshotError("parallelism.stage", "must be below parallelism.pipeline")
     if snapshot.stages and len({stage.name for stage in snapshot.stages}) < len(snapshot.stages):
         raise InvalidSnapshotError("stages", "must differ in name")
     if snapshot.phases is not None:

@@ -1,5 +1,7 @@
 """Says how many ranks a daemon can compare by their speed, and why not all of them."""
 
+from perfd.accounting._pipelines import by_stage
+from perfd.accounting._state.attempts import RankProcess
 from perfd.accounting._state.roster import Roster
 from perfd.accounting._summary.reasons import Reason
 
@@ -11,6 +13,9 @@ def compared_ranks(roster: Roster) -> tuple[int, Reason | None]:
         return 0, None
     if len(processes) == 1:
         return _none("one_rank", f"only one of the {world:,} ranks reports to this daemon")
+    stages = [ranks for ranks in by_stage(processes).values() if len(ranks) > 1]
+    if not stages:
+        return _none("one_rank", "each pipeline stage has only one rank on this daemon")
     snapshots = [process.snapshot for process in processes]
     if any(process.step_stats.summaries is None for process in processes):
         return _none("too_early", "that takes about 10 s of steps, and at least five steps")
@@ -21,8 +26,7 @@ def compared_ranks(roster: Roster) -> tuple[int, Reason | None]:
         return _none("untimed", "their passes are not timed. Use `perfd run`, or compute()")
     if passes and not any({"communication", "bubble"} & each.seconds.keys() for each in passes):
         return _none("unseen_waits", "it sees no collective, so a wait would look like work")
-    pairs = (process.step_stats.summaries for process in processes)
-    count = sum(pair is not None and pair[0].seconds_per_flop is not None for pair in pairs)
+    count = sum(timed for timed in map(_count_with_a_speed, stages) if timed > 1)
     if count < 2 and any(process.gives_flops for process in processes):
         return _none("too_early", "too few of their steps have been timed")
     if count < 2:
@@ -34,6 +38,11 @@ def compared_ranks(roster: Roster) -> tuple[int, Reason | None]:
         )
         return count, Reason("some_ranks", text)
     return count, None
+
+
+def _count_with_a_speed(processes: list[RankProcess]) -> int:
+    pairs = (process.step_stats.summaries for process in processes)
+    return sum(pair is not None and pair[0].seconds_per_flop is not None for pair in pairs)
 
 
 def _none(code: str, why: str) -> tuple[int, Reason]:

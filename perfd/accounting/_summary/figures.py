@@ -82,7 +82,7 @@ def _overall(
     sums, tokens, tokens_per_joule = total.sums, rates.tokens_per_second, None
     peak_shares = _shares(total.split, absent.get("mfu_ratio"), absent)
     parts = breakdown(total.phases, holdups, peak_shares, absent, no_rates)
-    main_delay = roster.representative[0].attempt.waits.main_delay
+    main_delay = roster.representative[0].peers.waits.main_delay
     if sums.joules_with_tokens > 0 and tokens is not None:
         tokens_per_joule = sums.tokens_with_energy / sums.joules_with_tokens
     elif any(process.device_peak.uuids for process in roster.representative):

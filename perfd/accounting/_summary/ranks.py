@@ -1,12 +1,12 @@
 """Builds the views of a run's ranks."""
 
 import math
-import statistics
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from operator import attrgetter
 
 from perfd.accounting._incremental import Incremental
+from perfd.accounting._pipelines import medians_by_stage
 from perfd.accounting._state.attempts import RankProcess
 from perfd.accounting._state.data_waits import data_ratio
 from perfd.accounting._state.run import Run
@@ -23,12 +23,14 @@ def rank_views(
     run: Run, ranks: Sequence[tuple[RankProcess, RunState]], findings: Sequence[Finding], now: float
 ) -> Incremental[tuple[RankView, ...]]:
     recent = [_recent_steps(process, now) for process, _ in ranks]
-    speeds = [each.compute_seconds_per_flop for each in recent if each.compute_seconds_per_flop]
-    median = statistics.median_low(speeds) if len(speeds) > 1 else None
+    medians = medians_by_stage(
+        (process.pipeline_stage, steps.compute_seconds_per_flop)
+        for (process, _), steps in zip(ranks, recent, strict=True)
+    )
     yield
     views = (
-        _rank_view(run, *rank, steps, median, now)
-        for rank, steps in zip(ranks, recent, strict=True)
+        _rank_view(run, process, state, steps, medians.get(process.pipeline_stage), now)
+        for (process, state), steps in zip(ranks, recent, strict=True)
     )
     return with_findings(tuple(views), findings)
 
@@ -74,6 +76,7 @@ def _rank_view(
     by_phase = ratios(as_shown(process.phases.seconds))
     return RankView(
         rank=process.rank,
+        pipeline_stage=process.pipeline_stage,
         state=state,
         host=snapshot.host,
         device=process.device_peak.device,

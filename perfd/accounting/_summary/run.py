@@ -7,6 +7,7 @@ from typing import Any
 
 from perfd.accounting._incremental import Incremental
 from perfd.accounting._kinds import KINDS
+from perfd.accounting._pipelines import ideal_bubble_ratio
 from perfd.accounting._state.attempts import RankProcess
 from perfd.accounting._state.roster import Roster, roster_of
 from perfd.accounting._state.run import Run, Since
@@ -22,6 +23,7 @@ from perfd.accounting.findings import DetectorErrors, RunFacts, detect, one_for_
 from perfd.accounting.views import RunView
 
 _RANKS_PER_SLICE = 256
+_DEGREES = ("tensor", "pipeline", "context", "expert")
 _WITHHOLDING_KINDS = [kind for kind in KINDS.values() if kind.withholds_mfu]
 _OTHER_KINDS = [kind for kind in KINDS.values() if not kind.withholds_mfu]
 _LOGGED_ONLY = DetectorErrors()
@@ -93,8 +95,11 @@ def _devices(roster: Roster) -> Fields:
     peak = total_peak(processes)
     one_peak = peak and peak / sum(each.devices for each in processes)
     sources = [source for each in processes if (source := each.snapshot.flops_source)]
+    place = next(filter(None, (each.snapshot.parallelism for each in processes)), None)
     return {
         "world_size": processes[0].snapshot.world_size,
+        "parallelism": place and {name: getattr(place, name) for name in _DEGREES},
+        "ideal_bubble_ratio": ideal_bubble_ratio(place),
         "world_devices": world_devices,
         "coverage_ratio": min(local_devices / world_devices, 1.0),
         "device": _common(each.device_peak.device or "unknown" for each in processes),

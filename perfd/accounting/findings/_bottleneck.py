@@ -10,12 +10,19 @@ from perfd.accounting._causes import (
     slow_kernel_seconds,
 )
 from perfd.accounting._kinds import BOTTLENECK
+from perfd.accounting._pipelines import (
+    by_stage,
+    ideal_bubble_ratio,
+    ideal_bubble_sentence,
+    split_by_stage,
+)
 from perfd.accounting._state.attempts import RankProcess
 from perfd.accounting.findings._facts import RunFacts
 from perfd.accounting.views import Finding
 from perfd.protocol import PASSES, PHASES
 
 _FEWEST_STEPS = 16  # so that one slow step is no bottleneck
+_FAR_ABOVE_IDEAL_RATIO = 0.1  # of the step time. More micro-batches would not help much then
 _MOVING_RATIO = 0.7  # of the mean wait. If every rank waits this long, no rank is at fault
 
 Shares = dict[RankProcess, dict[str, float]]
@@ -23,16 +30,13 @@ Shares = dict[RankProcess, dict[str, float]]
 
 def find(facts: RunFacts) -> list[Finding]:
     ranks = facts.phases
-    if not ranks or any(
-        each.phases.work.steps < _FEWEST_STEPS or each.step_stats.summaries is None
-        for each in ranks
-    ):
+    if not ranks or not has_enough_steps(ranks):
         return []
     shares = _of_the_usual_rank(ranks) | _of_the_slowest_rank(ranks) | _in_the_passes(ranks)
     first = next(iter(ranks))
     shares |= _waits(ranks)
     if waiting := shares.get("waiting"):  # each rank's collection stops all of them
-        for_gc = waiting * first.attempt.waits.share_of("gc")
+        for_gc = waiting * first.peers.waits.share_of("gc")
         shares |= {"gc": shares["gc"] + for_gc, "waiting": waiting - for_gc}
     cause = max(shares, key=shares.__getitem__, default="")
     if not BOTTLENECK.threshold <= shares.get(cause, 0) < 1:
@@ -42,9 +46,11 @@ def find(facts: RunFacts) -> list[Finding]:
     owner = _only_rank_in(cause, ranks)
     where = f" on rank {owner.rank}" if owner else ""
     if cause == "waiting":
-        advice = WAITING_ADVICE[first.attempt.waits.main_delay]
+        advice = WAITING_ADVICE[first.peers.waits.main_delay]
     elif cause == "communication" and len(ranks) < first.snapshot.world_size:
         advice += " A slower rank on another daemon would look the same here."
+    elif cause == "bubble":
+        advice = _bubble_advice(ranks, share, advice)
     gain = _gain(ranks, cause, share) if facts.mfu_ratio is not None else ""
     return [
         Finding(
@@ -57,6 +63,23 @@ def find(facts: RunFacts) -> list[Finding]:
     ]
 
 
+def has_enough_steps(ranks: Iterable[RankProcess]) -> bool:
+    return all(
+        each.phases.work.steps >= _FEWEST_STEPS and each.step_stats.summaries is not None
+        for each in ranks
+    )
+
+
+def _bubble_advice(ranks: Shares, share: float, advice: str) -> str:
+    parallelism = next(iter(ranks)).snapshot.parallelism
+    ideal = ideal_bubble_ratio(parallelism)
+    if parallelism and ideal is not None and share > ideal + _FAR_ABOVE_IDEAL_RATIO:
+        advice = "Check the links between the stages, and whether the micro-batches differ in size."
+        if len(by_stage(ranks)) < parallelism.pipeline:
+            advice = "Another stage may be slower. Give `perfd top` the daemons of all nodes."
+    return ideal_bubble_sentence(parallelism) + advice
+
+
 def _column(ranks: Shares, name: str) -> list[float]:
     return [shares.get(name, 0) for shares in ranks.values()]
 
@@ -64,8 +87,9 @@ def _column(ranks: Shares, name: str) -> list[float]:
 def _of_the_usual_rank(ranks: Shares) -> dict[str, float]:
     """What only a few ranks spend in these is `slow_host`. Without passes, the rest is training."""
     has_passes = all(shares.keys() & PASSES for shares in ranks.values())
-    names = ("optimizer", "gc", "bubble", *["rest"] * has_passes)
-    return {name: statistics.median_low(_column(ranks, name)) for name in names}
+    names = ("optimizer", "gc", *["rest"] * has_passes)
+    usual = {name: statistics.median_low(_column(ranks, name)) for name in names}
+    return usual | {"bubble": statistics.fmean(_column(ranks, "bubble"))}
 
 
 def _long_phases(ranks: Shares) -> set[str]:
@@ -99,12 +123,19 @@ def _in_the_passes(ranks: Shares) -> dict[str, float]:
 
 
 def _waits(ranks: Shares) -> dict[str, float]:
+    """Return the mean over the pipeline's stages, each of which has its own collectives."""
+    stages = [_waits_in_a_stage(stage) for stage in split_by_stage(ranks)]
+    names = ("communication", "waiting") if any(stages) else ()
+    return {name: statistics.fmean(stage.get(name, 0) for stage in stages) for name in names}
+
+
+def _waits_in_a_stage(ranks: Shares) -> dict[str, float]:
     """Return the transfer, and the waiting that moves between the ranks.
 
     A rank that is always the last waits only for the transfer. It has a finding of its own.
     """
     least = min(ranks, key=lambda process: ranks[process].get("communication", 0))
-    transfer_seconds = least.attempt.waits.recent_transfer_seconds
+    transfer_seconds = least.peers.waits.recent_transfer_seconds
     if transfer_seconds is None:
         return {}
     times, waited = least.phases, ranks[least].get("communication", 0)

@@ -9,14 +9,14 @@ from perfd.accounting.views import Finding
 
 _SLOW_RANKS = (
     *(_kinds.SLOW_DEVICE.name, _kinds.SLOW_HOST.name, _kinds.SLOW_INPUT.name),
-    *(_kinds.IMBALANCE.name, _kinds.THROTTLED.name),
+    *(_kinds.IMBALANCE.name, _kinds.SLOW_PIPELINE_STAGE.name, _kinds.THROTTLED.name),
 )
 _GROWTH_RATIO = 0.03  # of the step time
 
 
 def one_for_each_fault(findings: list[Finding], facts: RunFacts) -> list[Finding]:
     """Return the findings, of which some now name others in `explains`."""
-    findings = _without_hangs_of_the_failed(findings)
+    findings = _without_the_bubble_of_a_slow_stage(_without_hangs_of_the_failed(findings))
     throttled = {each.rank for each in findings if each.kind == _kinds.THROTTLED.name}
     slow = {each.rank for each in findings if each.kind == _kinds.SLOW_DEVICE.name}
     kept = [
@@ -50,6 +50,15 @@ def _without_hangs_of_the_failed(findings: list[Finding]) -> list[Finding]:
         for each in findings
         if each.kind != _kinds.HUNG_RANK.name or each.rank not in both
     ]
+
+
+def _without_the_bubble_of_a_slow_stage(findings: list[Finding]) -> list[Finding]:
+    stage = next((f for f in findings if f.kind == _kinds.SLOW_PIPELINE_STAGE.name), None)
+    bubble = next((f for f in findings if f.cause == "bubble"), None)
+    if stage is None or bubble is None:
+        return findings
+    both = _explaining(stage, _kinds.BOTTLENECK)
+    return [both if each is stage else each for each in findings if each is not bubble]
 
 
 def _explaining(finding: Finding, kind: _kinds.Kind) -> Finding:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from perfd.accounting._evidence.words import has_a_gpu
 from perfd.accounting._kinds import HUNG_RANK
+from perfd.accounting._pipelines import by_stage
 from perfd.accounting._state.attempts import RankProcess
 from perfd.accounting.findings._facts import RunFacts
 from perfd.accounting.views import Finding
@@ -27,7 +28,11 @@ def find(facts: RunFacts) -> list[Finding]:
         return []
     # A rank that is known to wait in a collective is behind only because of another.
     waiting = {process.rank for process in trouble.hang.waiting if not has_a_gpu(process)}
-    return [each for each in _stopped_first(processes, now) if each.rank not in waiting]
+    if len(processes) < processes[0].reporters:
+        return []  # the cause is likely to have gone with the rank that is missing
+    is_whole = len(processes) == processes[0].snapshot.world_size
+    found = (f for ranks in by_stage(processes).values() for f in _stopped_first(ranks, is_whole))
+    return [each for each in found if each.rank not in waiting]
 
 
 def _silent(processes: Sequence[RankProcess], now: float) -> list[Finding]:
@@ -55,14 +60,12 @@ def _silent(processes: Sequence[RankProcess], now: float) -> list[Finding]:
     ]
 
 
-def _stopped_first(processes: Sequence[RankProcess], now: float) -> list[Finding]:
+def _stopped_first(processes: Sequence[RankProcess], is_whole: bool) -> list[Finding]:
     """Name a minority that is a step behind, or that is stuck in another place than the rest."""
     waiting = [process for process in processes if process.is_halted and not process.has_ended_well]
-    # With a rank gone, the cause is likely to have gone with it.
-    if not waiting or len(processes) < processes[0].reporters:
+    if not waiting:
         return []
     # Among a part of the ranks, half of them may differ by chance, in a hang that began elsewhere.
-    is_whole = len(processes) == processes[0].snapshot.world_size
     most = len(processes) // 2 if is_whole else len(processes) // 4
 
     steps = {process: process.snapshot.step for process in processes}

@@ -1,4 +1,4 @@
-"""Compares each rank with the median of its peers.
+"""Compares each rank with the median of its peers: the other ranks of its pipeline stage.
 
 Step time cannot show a slow rank, because collectives make it equal on all ranks. So the detectors
 compare time per FLOP, waits for data and work per step.
@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from perfd.accounting._kinds import IMBALANCE
+from perfd.accounting._pipelines import split_by_stage
 from perfd.accounting._state.attempts import RankProcess
 from perfd.accounting._windows.step_stats import Level, StepSummary
 
@@ -16,12 +17,13 @@ Verdicts = dict[RankProcess, tuple[float, bool]]  # a ratio to its peers, and wh
 
 
 def peers_medians(values: dict[RankProcess, float]) -> dict[RankProcess, float]:
-    """Return, for each process, the lower median of the other processes' values."""
-    if len(values) < 2:
-        return {}
-    ordered = sorted(values.values())
-    middle = (len(ordered) - 2) // 2
-    return {p: ordered[middle + (value <= ordered[middle])] for p, value in values.items()}
+    """Return, for each process, the lower median of its peers' values."""
+    medians: dict[RankProcess, float] = {}
+    for stage in split_by_stage(values):
+        if len(stage) > 1:
+            ordered, middle = sorted(stage.values()), (len(stage) - 2) // 2
+            medians |= {p: ordered[middle + (v <= ordered[middle])] for p, v in stage.items()}
+    return medians
 
 
 def _ratios(levels: dict[RankProcess, Level]) -> Verdicts:
@@ -57,9 +59,13 @@ class Comparison:
 
     def above(self, measure: Callable[[StepSummary], Level | None], threshold: float) -> Verdicts:
         """Return each rank's ratio to its peers, and whether it is clearly above `threshold`."""
-        recent, longer = (
-            _ratios({p: level for p, s in self.summaries.items() if (level := measure(s[scale]))})
+        levels = (
+            {p: level for p, s in self.summaries.items() if (level := measure(s[scale]))}
             for scale in (0, 1)
+        )
+        recent, longer = (
+            {p: ratio for stage in split_by_stage(each) for p, ratio in _ratios(stage).items()}
+            for each in levels
         )
         verdicts = {}
         for process, (ratio, is_sure) in recent.items():

@@ -50,7 +50,7 @@ def _finding(facts: RunFacts, process: RankProcess, ratio: float) -> Finding:
     advice = "Check its clocks, its power limit and what else runs on it, or replace the node."
     if throttling:
         advice = "Check its cooling and power, or move the run off this node."
-    elif process.snapshot.shared_by > 1:
+    elif process.snapshot.shared_by > 1 and process.snapshot.parallelism is None:
         advice += " If the ranks are pipeline stages, this one may just be larger."
     return Finding(
         kind=SLOW_DEVICE.name,

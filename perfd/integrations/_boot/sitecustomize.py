@@ -32,6 +32,17 @@ _WATCHED = (
     "safetensors.torch",
     "accelerate.accelerator",
     "deepspeed.runtime.engine",
+    "megatron.core.pipeline_parallel.schedules",
+    "megatron.core.full_cuda_graph",
+    "megatron.core.optimizer.optimizer",
+    "megatron.core.dist_checkpointing.serialization",
+    "megatron.core.rerun_state_machine",
+    "megatron.training.checkpointing",
+    "megatron.bridge.training.checkpointing",
+    "swift.megatron.trainers.base",
+    "torchtitan.trainer",
+    "torchtitan.train",
+    "torchtitan.components.metrics",
 )
 
 

@@ -28,10 +28,12 @@ _COLLECTIVES = (
 # These libraries run collectives on streams of their own, and then make the step's stream wait.
 _COMMUNICATORS = ("torch.distributed.", "deepspeed.")
 _DEVICES = ("cuda", "xpu")  # whose streams really wait
-_PIPELINES = "torch.distributed.pipelining.schedules"
+# This module waits for its own sends and receives, when they run beside the compute.
+_MEGATRONS_SCHEDULES = "megatron.core.pipeline_parallel.schedules"
 
 _has_started = False
 _compilations: list[End | None] = []
+_work_between_stages = 0  # the id of the latest collective's Work, if that collective spans stages
 
 
 def start() -> None:
@@ -45,6 +47,7 @@ def start() -> None:
     hooks.watch_modules()
     hooks.skip_frames(_begin_compiling, _end_compiling, _inside)
     hooks.skip_frames(_Method.__get__, _in_a_collective, _in_a_stream_wait, _with_ddp)
+    hooks.skip_frames(_in_a_groups_collective, _in_a_wait_for_work)
     for watch in (
         optimizers.watch_optimizers,
         _watch_compiler,
@@ -54,8 +57,6 @@ def start() -> None:
     ):
         with current_log().guard(f"timing a phase with {watch.__name__}()"):
             watch()
-    if pipelines := sys.modules.get(_PIPELINES):
-        watch_pipelines(pipelines)
 
 
 def _inside(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -70,7 +71,9 @@ def _inside(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: An
 
 
 optimizing = functools.partial(_inside, "optimizer")
-_in_a_bubble = functools.partial(_inside, "bubble")
+in_a_bubble = functools.partial(_inside, "bubble")
+in_the_forward_pass = functools.partial(_inside, "forward")
+in_the_backward_pass = functools.partial(_inside, "backward")
 
 
 def _watch_compiler() -> None:
@@ -115,8 +118,8 @@ def _wrap_methods(kind_name: str, names: tuple[str, ...], around: hooks.Around) 
 
 
 def _watch_collectives() -> None:
-    _wrap_methods("ProcessGroup", _COLLECTIVES, _in_a_collective)
-    _wrap_methods("Work", ("wait",), _in_a_collective)
+    _wrap_methods("ProcessGroup", _COLLECTIVES, _in_a_groups_collective)
+    _wrap_methods("Work", ("wait",), _in_a_wait_for_work)
     functional = sys.modules.get("torch.distributed._functional_collectives")  # DTensor's
     hooks.wrap(functional, "wait_tensor", _in_a_collective)
 
@@ -131,6 +134,34 @@ def _in_a_collective(function: Callable[..., Any], /, *args: Any, **kwargs: Any)
     finally:
         if end_phase is not None:
             untraced(end_phase)
+
+
+def _in_a_groups_collective(
+    function: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """A collective of several stages is a part of the bubble.
+
+    The last stage ends its passes first. It then waits for the others in such a collective, as in
+    that for the gradient's norm.
+    """
+    global _work_between_stages
+    is_in_a_pipeline = not hooks.is_compiling() and phases.state.other_stages
+    if is_in_a_pipeline and untraced(phases.state.spans_stages, group):
+        work = in_a_bubble(function, group, *args, **kwargs)
+        _work_between_stages = id(work)
+        return work
+    if is_in_a_pipeline:
+        _work_between_stages = 0
+    return _in_a_collective(function, group, *args, **kwargs)
+
+
+def _in_a_wait_for_work(wait: Callable[..., Any], work: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not hooks.is_compiling() and phases.state.other_stages:
+        caller = sys._getframe(1).f_back  # that of the wrapper
+        is_megatrons = caller and caller.f_globals.get("__name__") == _MEGATRONS_SCHEDULES
+        if is_megatrons or id(work) == _work_between_stages:
+            return in_a_bubble(wait, work, *args, **kwargs)
+    return _in_a_collective(wait, work, *args, **kwargs)
 
 
 def _watch_ddp() -> None:
@@ -165,7 +196,3 @@ def _in_a_stream_wait(wait: Callable[..., Any], stream: Any, /, *args: Any, **kw
     finally:
         if end_phase is not None:
             untraced(end_phase)
-
-
-def watch_pipelines(module: Any) -> None:
-    hooks.wrap(module, "_wait_batch_p2p", _in_a_bubble)

@@ -35,6 +35,7 @@ class Loop(Events):
 
     def __init__(self, request: Request, model: Any = None, *, was_asked_for: bool = False) -> None:
         self._request, self._was_asked_for = request, was_asked_for
+        self.has_given_work = request.work is not None
         self._options = _default.options_with(request.options)
         setting = Setting(self._options.attention or "causal")
         self.probe = Probe(model, setting, request.work, self)
@@ -71,7 +72,7 @@ class Loop(Events):
             self._resume_training()
         if not self._has_been_called:
             self._has_been_called = True
-            if not self._request.work and (framework := frameworks.calling_framework()):
+            if not self.has_given_work and (framework := frameworks.calling_framework()):
                 framework.give_up("it runs the model from a place that perfd does not know")
                 Session.withdraw_provisional()
                 self.stop()

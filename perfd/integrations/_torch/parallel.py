@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from perfd.integrations._torch import phases
 from perfd.integrations._torch.precision import LEAST_SHARE, size_of
 
 _TENSOR = {"tp", "tensor", "tensor_parallel", "mp", "model", "model_parallel"}
@@ -67,19 +68,21 @@ def sharing_of(roots: Iterable[Any], signs: Signs, given: int | None) -> Sharing
     meshes = {weight.device_mesh for _, weight in weights if hasattr(weight, "device_mesh")}
     tensor, context = (_degree(meshes, names) for names in (_TENSOR, _CONTEXT))
     data = max(_data_parallel_sizes(modules), default=None)
+    stages = len(phases.state.other_stages) + 1
+    explained = (data or 1) * tensor * stages
     found = Sharing(
-        given or tensor,
-        is_pipeline=signs.has_stages and (data or 1) * tensor < world and given != 1,
+        given or tensor * stages,
+        is_pipeline=stages > 1 or (signs.has_stages and explained < world and given != 1),
         cuts_rows=context > 1,
         tensor=tensor,
         repeats_work=tensor > 1 and _has_whole_layers(weights),
     )
-    if given or (data or 1) * tensor == world:
+    if given or explained == world:
         return found
-    if found.is_pipeline:
+    if found.is_pipeline and stages == 1:
         cause = "this rank looks like a stage of a pipeline"
     elif data is not None or meshes:
-        cause = f"data and tensor parallelism explain {(data or 1) * tensor} of {world} ranks"
+        cause = f"the parallelism that it knows explains {explained} of {world} ranks"
     elif _has_subgroups(world):
         cause = "the script has made groups of ranks that perfd does not know"
     elif signs.communicates:

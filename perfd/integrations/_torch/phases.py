@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -16,6 +17,24 @@ class _State:
     is_on = False
     without_gradients: str | None = None  # the phase of a model's call under no_grad, if any
     has_ddp = False
+    other_stages: frozenset[int] = frozenset()  # the other ranks of this rank's pipeline
+    _pipeline: str | None = None
+
+    def __init__(self) -> None:
+        self._spanning: dict[str, bool] = {}  # by the name of a process group
+
+    def join_pipeline(self, group: Any) -> None:
+        if group.group_name != self._pipeline:
+            ranks = frozenset(torch.distributed.get_process_group_ranks(group))
+            self.other_stages = ranks - {torch.distributed.get_rank()}
+            self._pipeline, self._spanning = group.group_name, {}
+
+    def spans_stages(self, group: Any) -> bool:
+        """Return whether a process group holds another stage of this rank's pipeline."""
+        if (spans := self._spanning.get(name := group.group_name)) is None:
+            ranks = torch.distributed.distributed_c10d._world.pg_group_ranks.get(group, ())
+            spans = self._spanning[name] = not self.other_stages.isdisjoint(ranks)
+        return spans
 
 
 state = _State()

@@ -121,6 +121,11 @@ def active() -> Loop | None:
     return loop if loop is not None and loop.is_active else None
 
 
+def counts_given_work() -> bool:
+    """Return whether the script has given `attach()` a function that counts its batches."""
+    return loop is not None and loop.has_given_work
+
+
 def _on_optimizer(create: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     create(*args, **kwargs)
     if not hooks.is_compiling():
@@ -145,7 +150,7 @@ def _on_scaler_update(update: Callable[..., Any], scaler: Any, *args: Any, **kwa
 
 def _begin_pause(name: str) -> End | None:
     found, session = active(), Session.reporting
-    if name == "checkpoint" and (counting := frameworks.counting_session()):
+    if counting := frameworks.counting_session():
         return (
             counting.begin_pause(name) if counting.recorder.device_clock.is_on_its_thread else None
         )

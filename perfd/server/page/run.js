@@ -208,6 +208,7 @@ function ranksCard(run) {
   if (run.ranks.length < 2) return null;
   const columns = [
     { title: "Rank", value: (rank) => rank.rank },
+    run.ranks.some((rank) => isKnown(rank.pipeline_stage)) && { title: "Stage", value: (rank) => rank.pipeline_stage },
     { title: "Host", classes: "name", value: (rank) => rank.host },
     !["did_not_end", "unknown"].includes(run.state) && { title: "State", classes: "wide", value: (rank) => rank.state, show: badge },
     numbers("Step", (rank) => rank.step, whole, "wide"),

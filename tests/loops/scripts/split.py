@@ -4,6 +4,7 @@ import sys
 
 import torch
 from torch import distributed, nn
+from torch.distributed import pipelining
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -53,6 +54,15 @@ def as_a_pipeline(model):
     return stage, second if distributed.get_rank() else first
 
 
+def with_a_schedule(model, kind):
+    rank = distributed.get_rank()
+    part = model[2:] if rank else model[:2]
+    stage = pipelining.PipelineStage(part, rank, 2, torch.device("cpu"))
+    is_single = issubclass(kind, pipelining.schedules.PipelineScheduleSingle)
+    schedule = kind(stage if is_single else [stage], 2, loss_fn=lambda x, _: x.square().mean())
+    return part, lambda batch: schedule.step(target=batch) if rank else schedule.step(batch)
+
+
 def by_position(model):
     """Context parallelism. This model has no attention, so the ranks exchange nothing."""
     fully_shard(model, mesh=distributed.init_device_mesh("cpu", (2,), mesh_dim_names=("cp",)))
@@ -75,6 +85,8 @@ WAYS = {
     "whole": lambda model: with_dtensors(model, is_whole=True),
     "hand": by_hand,
     "pipeline": as_a_pipeline,
+    "1f1b": lambda model: with_a_schedule(model, pipelining.Schedule1F1B),
+    "zero-bubble": lambda model: with_a_schedule(model, pipelining.ScheduleInterleavedZeroBubble),
     "context": by_position,
     "data": without_sharing,
 }
