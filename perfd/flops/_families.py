@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from perfd.flops import _vision
+from perfd.flops import _torchtitan, _vision
 from perfd.flops._config import Config
 from perfd.flops._defaults import MISTRAL_SMALL
 from perfd.flops._languages import LANGUAGES
@@ -48,6 +48,8 @@ MODEL_TYPES = tuple(sorted({*LANGUAGES, *_VISION_LANGUAGES}))
 
 def load(source: object) -> Config:
     """Read a model's config. Some keys mean something else in a config object than in a file."""
+    if torchtitans := _torchtitan.load(source):
+        return torchtitans
     config = Config.load(source, "config.json")
     model_type = getattr(source, "model_type", None)
     # An object's version is the one that runs. Before 5.2, only custom code reads is_causal.
@@ -89,6 +91,8 @@ def _refuse_unknown_work(config: Config, text: Config, text_type: str) -> None:
 
 def read(config: Config) -> tuple[Config, Language, _vision.Tower | None]:
     """Return the language model's config with its defaults, its shape, and the tower if any."""
+    if isinstance(config, _torchtitan.Tree):
+        return config, config.language, None
     model_type = text_type = config.text("model_type")
     text, root, build_tower = config, "model.", None
     if model_type in _VISION_LANGUAGES:
