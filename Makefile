@@ -7,8 +7,10 @@ JOBS ?= 3
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
-# Where `make test-trainers` keeps an environment for each trainer: about 13 GB.
+# Where `make test-trainers` keeps an environment for each trainer: about 25 GB.
 TRAINERS ?= build/trainers
+# The latest megatron-core needs Python 3.12 or later.
+NEWER_PYTHON ?= python3.12
 
 WEB := tests/grafana/web
 CHART := deploy/helm/perfd
@@ -92,7 +94,7 @@ $(WEB)/node_modules/.package-lock.json: $(WEB)/package-lock.json
 	touch $@
 
 $(TRAINERS)/%/installed: tests/trainers/requirements/%.txt
-	$(PYTHON) -m venv $(@D)
+	$(if $(filter megatron,$*),$(NEWER_PYTHON),$(PYTHON)) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --requirement $<
 	touch $@
 

@@ -45,7 +45,7 @@ class PhaseTimes:
         # In a step that was not sampled, the wait is in `rest`.
         waited_in = "communication" if "communication" in new else max(new, key=new.__getitem__)
         removed = 0.0
-        for name in (waited_in, "rest"):
+        for name in (waited_in, "bubble", "rest"):
             if name in new:
                 taken = min(not_steps - self.removed_seconds - removed, new[name])
                 new[name], removed = new[name] - taken, removed + taken

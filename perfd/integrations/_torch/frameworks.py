@@ -61,6 +61,7 @@ class Framework:
     def give_up(self, problem: str) -> None:
         """Stop counting for good, because this version differs from those that perfd knows."""
         self.has_given_up = True
+        Session.withdraw_provisional()
         self._warn(
             f"{self._distribution} {self._version()} is not counted, because {problem}. perfd "
             f"knows versions {self._versions}. Training goes on. {_ADVICE}"

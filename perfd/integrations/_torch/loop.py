@@ -74,7 +74,6 @@ class Loop(Events):
             self._has_been_called = True
             if not self.has_given_work and (framework := frameworks.calling_framework()):
                 framework.give_up("it runs the model from a place that perfd does not know")
-                Session.withdraw_provisional()
                 self.stop()
         if self._signs:
             self._signs.on_call(args)

@@ -29,8 +29,12 @@ def unwrapped(chunk: Any) -> Any:
 
 
 def language_model_of(chunk: Any) -> Any:
-    found = (m for m in chunk.modules() if _LANGUAGE_MODELS & {k.__name__ for k in type(m).__mro__})
-    return next(found, None)
+    """NeMo's wrapper is also named GPTModel, so the class must be megatron-core's."""
+    for module in chunk.modules():
+        for kind in type(module).__mro__:
+            if kind.__name__ in _LANGUAGE_MODELS and kind.__module__.startswith("megatron.core."):
+                return module
+    return None
 
 
 def hardware_in_use(chunk: Any) -> dict[str, Any]:

@@ -103,19 +103,31 @@ class Record:
             return *tensors, requests
 
         P2PCommunicator._communicate = communicate_and_time_the_waits
+        # In a job that is one pipeline, each collective of several ranks is between its stages.
+        reduce, timed_reduce = (
+            torch.distributed.all_reduce,
+            self.timed(torch.distributed.all_reduce),
+        )
+
+        def all_reduce(*args, group=None, **kwargs):
+            stages = parallel_state.get_pipeline_model_parallel_world_size()
+            spans = 1 < stages == torch.distributed.get_world_size(group)
+            return (timed_reduce if spans else reduce)(*args, group=group, **kwargs)
+
+        torch.distributed.all_reduce = all_reduce
 
     def timed(self, function):
         def call(*args, **kwargs):
             start = time.perf_counter()
             result = function(*args, **kwargs)
             if self.step:
-                self.step["p2p_seconds"] += time.perf_counter() - start
+                self.step["bubble_seconds"] += time.perf_counter() - start
             return result
 
         return call
 
     def begin(self):
-        self.step = {"losses": [], "lengths": [], "padded_lengths": [], "p2p_seconds": 0.0}
+        self.step = {"losses": [], "lengths": [], "padded_lengths": [], "bubble_seconds": 0.0}
         self.start = time.perf_counter()
 
     def note(self, name, value):
