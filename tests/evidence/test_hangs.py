@@ -360,3 +360,22 @@ def test_a_stage_that_is_elsewhere_than_the_other_stages_is_not_accused(sim, usu
     place(ranks[6:], last)
     sim.wait(40)
     assert (sim.view().state, sim.findings()) == ("stalled", set())
+
+
+@pytest.mark.parametrize(
+    "waiting",
+    [
+        "p2p_communication.py:403 recv_backward",
+        "schedules.py:1843 forward_backward_pipelining_with_interleaving",
+    ],
+)
+def test_a_rank_that_waits_for_another_stage_of_megatrons_is_not_accused(sim, waiting):
+    """The replicas are ranks 0 and 2, and ranks 1 and 3. The first one has ended its passes."""
+    ranks = in_stages(job(sim, 4), 2)
+    for number, name in ((0, "gloo:1"), (2, "gloo:2")):
+        place([ranks[number]], inside("all_reduce"), group(9, "all_reduce", name=name))
+    pipeline = f"/opt/megatron/core/pipeline_parallel/{waiting}"
+    place([ranks[1]], stack(pipeline), group(8, name="gloo:1"))
+    place([ranks[3]], LOADER, group(8, name="gloo:2"))
+    sim.wait(40)
+    assert sim.findings() == {("hung_rank", 3)}

@@ -11,6 +11,7 @@ from perfd._evidence import MAX_FRAMES, Frame, Stack, shortened
 
 _MOST_BYTES = 6 * 1024  # of one rank's packed stacks. A real one takes about 1 kB
 _C10D = "torch/distributed/distributed_c10d.py"
+_MEGATRONS_PIPELINE = "megatron/core/pipeline_parallel/"
 _BACKWARD = ("_engine_run_backward", "backward")
 
 
@@ -22,7 +23,7 @@ class PackedStacks:
     key: str  # equal for equal stacks, also if the nodes have the code in different folders
     place: Frame | None  # the innermost frame of the user's own code, if there is one
     innermost: Frame | None
-    collective: str | None  # the function of torch.distributed that it is inside
+    collective: str | None  # the function that talks to other ranks, if it is inside one
     is_in_autograd: bool  # and in no Python code below it. DDP waits there
     is_in_a_loader: bool
 
@@ -76,10 +77,13 @@ def _pack(threads: Sequence[Stack], most: int = MAX_FRAMES) -> str:
 
 
 def _collective(frames: Sequence[Frame]) -> str | None:
-    """Return the outermost function of torch's that talks to other ranks, such as `barrier`."""
-    called = next((frame.function for frame in frames if frame.file == _C10D), None)
+    """Return the outermost function that talks to other ranks, such as `barrier`."""
+    files = (_C10D, f"{_MEGATRONS_PIPELINE}p2p_communication.py")
+    called = next((frame.function for frame in frames if frame.file.endswith(files)), None)
     if called or not frames:
         return called
     last = frames[-1]  # such as a pipeline's _wait_batch_p2p, or DTensor's wait_tensor
+    if last.file.endswith(f"{_MEGATRONS_PIPELINE}schedules.py") and "interleaving" in last.function:
+        return "wait"  # for a send or a receive that runs beside the compute
     is_a_wait = last.file.startswith("torch/distributed/") and "wait" in last.function
     return last.function if is_a_wait else None
