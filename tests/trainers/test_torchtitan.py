@@ -89,18 +89,18 @@ def test_a_pipeline(train, tmp_path, version):
     ("version", "mode"), [("0.2", "disabled"), ("0.3", "async"), ("0.4", "async")]
 )
 def test_a_checkpoint_carries_each_ranks_totals(train, tmp_path, version, mode):
-    first, _ = train(version, 2, steps=7, save=mode)
+    first, _ = train(version, 2, steps=9, save=mode)
     lengths, saved = lengths_in(tmp_path), tmp_path / "outputs/checkpoint"
     assert first["lifetime_seconds"]["checkpoint"] > 0
     assert not (saved / "step-2").exists()  # torchtitan has purged it
-    for folder in ("step-6", "step-7"):
+    for folder in ("step-8", "step-9"):
         names = sorted(path.name for path in (saved / folder).glob("perfd*"))
         assert names == ["perfd_state_0.json", "perfd_state_1.json"]
 
-    second, _ = train(version, 2, steps=9, save=mode)
+    second, _ = train(version, 2, steps=11, save=mode)
     lengths += lengths_in(tmp_path)
-    assert (second["step"], second["restarts"], second["trained_estimated"]) == (9, 1, False)
-    assert second["trained_tokens"] == sum(lengths) == 9 * 2 * 256
+    assert (second["step"], second["restarts"], second["trained_estimated"]) == (11, 1, False)
+    assert second["trained_tokens"] == sum(lengths) == 11 * 2 * 256
     assert second["trained_flops"] == approx(flops_of(tmp_path, lengths, "causal"), rel=CLOSE)
 
 
@@ -129,7 +129,7 @@ def test_recomputation_and_frozen_layers_against_the_matmuls_that_ran(train, tmp
     expected = records(tmp_path)[0]["matmul_flops"] + scores / 18 * (frozen + 4 * (6 - frozen))
     hardware_flops = summary["trained_flops"] * summary["hfu_ratio"] / summary["mfu_ratio"]
     print(f"the FLOPs of HFU are {hardware_flops / expected:.5f} of those that ran")
-    assert hardware_flops == approx(expected, rel=0.005)
+    assert hardware_flops == approx(expected, rel=CLOSE)
 
 
 def test_lora_has_tokens_and_a_reason_for_no_mfu(train):
@@ -169,6 +169,10 @@ def test_each_model_against_torchtitans_formula(version):
         ours, theirs = model["ours"], model["theirs"]
         if version == "0.2":  # it leaves out a tied head
             theirs = [each + model["tied_head"] for each in theirs]
+        # 0.4 corrects these figures of 0.3. They lack the gated delta rule, lack the attention and
+        # the head of multi-token prediction, or charge each token for a vision tower.
+        if version == "0.3" and (name.startswith("qwen3_5") or name.endswith(("MTP", "_mm"))):
+            continue
         if version == "0.4":  # it applies a window, which perfd's `full` ignores
             assert model["growth"][1] == approx(model["growth"][0], rel=0.001), name
             ours, theirs = (each[:1] if model["window"] else each for each in (ours, theirs))

@@ -108,6 +108,7 @@ class _Training:
         if not TORCHTITAN.is_counting:
             return step(*args, **kwargs)
         self._parts = []
+        guarded(self._counter.notice_freezing)()
         if args and isinstance(args[0], Iterator):
             args = (map(self._see, args[0]), *args[1:])
         result = step(*args, **kwargs)
@@ -127,4 +128,3 @@ class _Training:
             TORCHTITAN.give_up("its train_step() takes no batch from its first argument")
             return
         self._tracker.report(self._view.step, StepWork(total(self._parts), "formula"))
-        self._counter.notice_freezing()

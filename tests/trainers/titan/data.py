@@ -26,7 +26,8 @@ def write(folder):
     def words(most):
         return " ".join(chance.choices(WORDS, k=chance.randint(2, most)))
 
-    rows = [{"text": words(80), "question": words(20), "answer": words(30)} for _ in range(500)]
+    # 0.4 would cut a document of over 64 tokens in two.
+    rows = [{"text": words(60), "question": words(20), "answer": words(30)} for _ in range(500)]
     (folder / "data").mkdir()
     (folder / "data/train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 

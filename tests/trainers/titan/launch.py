@@ -69,17 +69,25 @@ def rows_of(batch):
 def watch_the_model():
     module = importlib.import_module("torchtitan.models.llama3")
     kind = module.TransformerModelArgs if VERSION == "0.2" else module.Llama3Model.Config
-    formula = kind.get_nparams_and_flops
+    formula, models = kind.get_nparams_and_flops, []
 
     def note(config, model, length):
 
         seen["flops_per_token"] = [formula(config, model, each)[1] for each in (0, 1)]
-        for number in range(JOB.frozen_layers):
-            model.tok_embeddings.requires_grad_(False)
-            model.layers[str(number)].requires_grad_(False)
+        models.append(model)
         return formula(config, model, length)
 
     kind.get_nparams_and_flops = note
+    if not JOB.frozen_layers:
+        return
+
+    # Sharding makes new parameters, which train. The checkpoint is loaded after that.
+    @around("torchtitan.components.checkpointer.base", "BaseCheckpointManager.load")
+    def load(method, *args, **kwargs):
+        (model,) = models
+        for part in (model.tok_embeddings, *list(model.layers.values())[: JOB.frozen_layers]):
+            part.requires_grad_(False)
+        return method(*args, **kwargs)
 
 
 def watch_losses():
@@ -96,15 +104,19 @@ def watch_the_pipeline():
     """Make each pass of a stage longer, and time the passes and the schedule."""
     pipelining, busy = "torch.distributed.pipelining", []
 
-    def work(method, *args, **kwargs):
+    def work(seconds, method, *args, **kwargs):
         start = time.monotonic()
-        time.sleep(STAGE_SECONDS)
+        time.sleep(seconds)
         result = method(*args, **kwargs)
         busy.append(time.monotonic() - start)
         return result
 
     for name in ("forward_one_chunk", "backward_one_chunk"):
-        around(f"{pipelining}.stage", f"_PipelineStageBase.{name}")(work)
+        around(f"{pipelining}.stage", f"_PipelineStageBase.{name}")(
+            functools.partial(work, STAGE_SECONDS)
+        )
+    loss = "_PipelineSchedule._maybe_compute_loss"  # since 0.3, it includes the head
+    around(f"{pipelining}.schedules", loss)(functools.partial(work, 0))
 
     @around(f"{pipelining}.schedules", "Schedule1F1B._step_microbatches")
     def step(method, *args, **kwargs):
