@@ -125,7 +125,8 @@ def _split(batch: Any) -> tuple[Mapping[str, Any], Any]:
 def _holds_tokens(inputs: Mapping[str, Any], labels: Any) -> bool:
     """It takes no subclass of Tensor, because an operation on one may be a collective."""
     optional = [inputs.get(name) for name in ("positions", "padding_mask")]
-    tensors = [labels, inputs.get("input"), *(each for each in optional if each is not None)]
+    tensors: list[Any] = [labels, inputs.get("input")]
+    tensors += [each for each in optional if each is not None]
     are_alike = all(type(each) is torch.Tensor and each.shape == labels.shape for each in tensors)
     return are_alike and labels.ndim in (1, 2)
 
