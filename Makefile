@@ -7,7 +7,7 @@ JOBS ?= 3
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
-# Where `make test-trainers` keeps an environment for each trainer: about 25 GB.
+# Where `make test-trainers` keeps an environment for each trainer: about 35 GB.
 TRAINERS ?= build/trainers
 # The latest megatron-core needs Python 3.12 or later.
 NEWER_PYTHON ?= python3.12

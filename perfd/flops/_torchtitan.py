@@ -204,10 +204,10 @@ def _language(model: Config) -> Language:
     output = _child(model, "lm_head")
     hidden, vocabulary = output.size("in_features"), output.size("out_features")
     head = BlockShape([[Linear("lm_head", hidden, vocabulary, "head", takes_lora=False)]])
-    after: list[BlockShape] = []
+    mtp: list[BlockShape] = []
     for name, layer in _children(_child(model, "mtp_layers")) if model.get("mtp_layers") else ():
-        after += [_layer(layer, f"mtp_layers.{name}.", None, windows), head]
+        mtp += [_layer(layer, f"mtp_layers.{name}.", None, windows), head]
     if len(windows) > 1:
         raise model.unsupported("layers", "a mix of different windows")
     window = min(windows, default=None)
-    return Language(hidden, layers, head, window, after=after, mtp_is_last_layer=False)
+    return Language(hidden, layers, head, window, mtp=mtp, mtp_is_last_layer=False)

@@ -64,7 +64,7 @@ class Framework:
         Session.withdraw_provisional()
         self._warn(
             f"{self._distribution} {self._version()} is not counted, because {problem}. perfd "
-            f"knows versions {self._versions}. Training goes on. {_ADVICE}"
+            f"follows the usual loop of versions {self._versions}. Training goes on. {_ADVICE}"
         )
         if self.tracker is not None:
             self.tracker.session.end("exited", deadline=0.0)

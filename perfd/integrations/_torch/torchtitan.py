@@ -10,7 +10,6 @@ from typing import Any
 
 from perfd._interrupts import reraise_interrupt
 from perfd.client._default import script_reports_itself
-from perfd.client._session import Session
 from perfd.integrations._guards import guarded
 from perfd.integrations._staging import total
 from perfd.integrations._torch import brackets, hooks, watching
@@ -71,7 +70,6 @@ def _start(trainer: Any) -> None:
         if not script_reports_itself():
             is_explained = isinstance(error, MovedError)
             TORCHTITAN.give_up(str(error) if is_explained else f"reading it raised {error!r}")
-            Session.withdraw_provisional()
 
 
 @guarded
