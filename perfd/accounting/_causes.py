@@ -29,7 +29,7 @@ _CAUSES = {
     "waiting": Cause("Waiting for slower ranks", "Compare the ranks' phases to see which is slow."),
     "bubble": Cause(
         "The pipeline's bubble",
-        "Use more micro-batches, interleave the stages, or give the stages equal work.",
+        "Use more micro-batches or more chunks on each rank, or give the stages equal work.",
     ),
     "gc": Cause(
         "Python's garbage collection",

@@ -159,7 +159,8 @@ def _mtp_blocks(text: Config, language: Language, mtp: bool | int) -> list[Block
             f"is {text.get('model_type')!r}, and perfd has no formula for this model's multi-token "
             "prediction layers. Leave out mtp to count the rest",
         )
-    key = next(filter(text.get, _MTP_KEYS), "num_nextn_predict_layers")
+    usual = "mtp_num_layers" if text.get("model_type") == "megatron" else "num_nextn_predict_layers"
+    key = next(filter(text.get, _MTP_KEYS), usual)
     depth = text.size(key) if mtp is True else index(mtp)
     if not 0 <= depth <= _MOST_MTP_LAYERS:
         raise ValueError(f"mtp must be true, or from 0 to {_MOST_MTP_LAYERS}")

@@ -20,11 +20,14 @@ from perfd.flops._shapes import (
 )
 from perfd.flops._training import Recompute
 
-# Each of these keys adds work that has no formula here. The last six are mcore-bridge's.
+# Each of these keys changes the work in a way that has no formula here. Those after the first
+# line are from mcore-bridge, Megatron-Bridge and NeMo.
 _WITHOUT_A_FORMULA = (
     *("heterogeneous_block_specs", "enable_mhc_connections", "wide_residual"),
     *("enable_hyper_connections", "hc_count", "ple_layer_ids", "engram_enabled"),
-    *("indexer_n_heads", "swa_num_key_value_heads"),
+    *("indexer_n_heads", "swa_num_key_value_heads", "num_kv_shared_layers"),
+    *("interleaved_attn_pattern", "attention_chunk_size"),
+    *("sliding_windows", "sliding_attention_setting"),
 )
 _DEFAULTS = {
     "moe_router_topk": 2,
@@ -83,7 +86,7 @@ def _vocabulary(config: Config) -> int:
     if size := config.size("padded_vocab_size", 0):
         return size
     if config.get("vocab_size") is None:
-        problem = "is missing. A TransformerConfig has none, so pass vocab_size to from_config()"
+        problem = "is missing. Add it to the config, or pass vocab_size to from_config()"
         raise config.error("vocab_size", problem)
     size, multiple = config.size("vocab_size"), 1
     if config.switch("should_pad_vocab") or config.has("group_query_attention"):
@@ -103,6 +106,8 @@ def language(config: Config) -> Language:
     windowed = _flags(config, "window_attn_skip_freq", lambda n, every: (n + 1) % every > 0)
     if window and config.indices("window_size")[1:] not in ([], [0]):
         raise config.unsupported("window_size", "open to later tokens")
+    if window and config.get("window_attn_skip_freq") is None:
+        config.refuse("query_pre_attn_scalar")  # Gemma 2, whose code chooses the window's layers
 
     def block(kinds: str, number: int, root: str) -> BlockShape:
         prefix, is_windowed = f"{root}.layers.{number}.", window > 0 and windowed[number]

@@ -21,7 +21,8 @@ def as_json(capsys, *arguments):
 def test_a_record_of_version_1_opens_whole(capsys):
     stored, (run,) = json.loads(RECORD.read_bytes()), as_json(capsys, "report", RECORD)["runs"]
     assert flat(stored["summary"]).items() <= flat(run).items()
-    assert all(run[key] == stored[key] for key in ("history", "ranks", "command", "start_time"))
+    assert all(run[key] == stored[key] for key in ("history", "command", "start_time"))
+    assert run["ranks"] == [rank | {"pipeline_stage": None} for rank in stored["ranks"]]
     assert run["events"][1:-1] == stored["events"]
     assert run["evidence"]["failures"][0]["threads"][0]["frames"]
 

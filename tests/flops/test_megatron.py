@@ -173,6 +173,8 @@ def test_each_form_of_the_config_is_read(tmp_path):
         ({"enable_mhc_connections": True}, "enable_mhc_connections is set"),
         ({**EXPERTS, "moe_layer_freq": [0, 1]}, "for each of the 4 layers"),
         ({**EXPERTS, "moe_layer_freq": "([0]+[1]*3)"}, "moe_layer_freq must be a whole number"),
+        ({"window_size": 8, "interleaved_attn_pattern": (5, 1)}, "interleaved_attn_pattern is set"),
+        ({"window_size": (8, 0), "query_pre_attn_scalar": 224}, "query_pre_attn_scalar is set"),
         ({"window_size": (8, 8)}, "open to later tokens"),
     ],
 )

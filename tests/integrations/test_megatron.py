@@ -5,7 +5,11 @@ tests/trainers runs the real megatron-core.
 
 # ruff: noqa: F811
 
+import gc
 import sys
+import weakref
+from argparse import Namespace
+from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 
@@ -81,7 +85,10 @@ class GPTModel(nn.Module):
         usual |= {"sequence_parallel": False, "enable_autocast": False, "bf16": True}
         self.config = SimpleNamespace(**usual | config)
 
-    def forward(self, rows=2, width=WIDTH, **more):
+    def forward(self, rows=2, width=WIDTH, padding_mask=None, has_reference=False, **more):
+        if has_reference:
+            with torch.no_grad():
+                self(rows, width)
         return self.decoder(hidden_states=torch.ones(width, rows, HIDDEN), **more)
 
 
@@ -96,8 +103,9 @@ def module_named(name, source, monkeypatch):
 @pytest.fixture
 def imitation(result, monkeypatch):
     """Call it with the source of the schedules. It gives a function that runs one step."""
-    for name, value in {"tracker": None, "has_given_up": False, "_has_warned": False}.items():
-        monkeypatch.setattr(frameworks.MEGATRON, name, value)
+    for name in ("has_given_up", "is_a_plain_loop", "_has_warned"):
+        monkeypatch.setattr(frameworks.MEGATRON, name, False)
+    monkeypatch.setattr(frameworks.MEGATRON, "tracker", None)
     monkeypatch.setattr(megatron, "_state", megatron._State())
     monkeypatch.setattr(watching, "_is_suspended", False)
     monkeypatch.setattr(watching, "loop", None)
@@ -148,10 +156,13 @@ def padded(*lengths):
         ({}, (8, 8)),
         (padded(8), (8, 8)),
         (padded(5, 8), (5, 8)),
+        ({"padding_mask": torch.arange(WIDTH) >= torch.tensor([[2], [7]])}, (2, 7)),
+        ({"has_reference": True}, (8, 8)),
         (packed(0, 3, 13, 13), (3, 10)),
+        ({**packed(0, 3, 13, 16), "padding_mask": torch.arange(16)[None] >= 13}, (3, 10)),
         (packed(0, 3, 14, 15, 16, seq_lens=torch.tensor([3, 11])), (3, 11)),
     ],
-    ids=["plain", "one causal mask", "padded", "packed", "packed by ms-swift"],
+    ids=["plain", "causal", "mask", "padding_mask", "DPO", "packed", "by Bridge", "by ms-swift"],
 )
 def test_real_lengths_are_counted(imitation, result, either_path, batch, lengths):
     step, model = imitation(), GPTModel()
@@ -263,7 +274,7 @@ def test_the_replays_of_a_cuda_graph_are_steps(imitation, result):
 
 
 def nested(**paths):
-    root = SimpleNamespace()
+    root = Namespace()
     for path, value in paths.items():
         *owners, name = path.split("__")
         owner = root
@@ -292,6 +303,28 @@ def test_the_step_is_the_trainers(imitation, result, monkeypatch, module, variab
     trainer.train(owner, lambda: step(GPTModel()))
     assert frameworks.MEGATRON.tracker.session.options.total_steps == 50
     assert result(warnings=1)["step"] == 41  # its checkpoint had no state of perfd's
+
+
+def test_perfd_keeps_neither_the_model_nor_its_trainer_alive(imitation, result, monkeypatch):
+    trainer = module_named("swift.megatron.base", "def train(self, step): step()", monkeypatch)
+    step, owner = imitation(), nested(state__iteration=0, model=GPTModel())
+    trainer.train(owner, partial(step, owner.model))
+    weight = weakref.ref(next(owner.model.parameters()))
+    del owner
+    gc.collect()
+    assert weight() is None
+    step(GPTModel())
+    assert result()["step"] == 2
+
+
+def test_another_kind_of_model_is_counted_as_in_a_plain_loop(imitation, result):
+    attach()
+    step, model = imitation(), nn.Linear(4, 6, bias=False)
+    model.config, optimizer = SimpleNamespace(), torch.optim.SGD(model.parameters())
+    step(model, {"input": torch.ones(5, 4)})
+    optimizer.step()
+    view = result()
+    assert (view["flops_source"], view["trained_flops"]) == ("counted", 4 * 5 * 4 * 6)
 
 
 def test_a_script_that_reports_by_itself_is_not_counted_twice(imitation, result):

@@ -26,6 +26,7 @@ OTHERS = {
     "resumed": ("with_accelerate resume", {}),
     "reporting": ("reporting", {}),
     **{way: (f"split {way}", {}) for way in split.WAYS},
+    "two nodes": ("split 1f1b", {"LOCAL_WORLD_SIZE": "1", "LOCAL_RANK": "0"}),
     "hand, told": ("split hand", SHARED),
     "context, told": ("split context", SHARED),
     "pipeline, told": ("split pipeline", SHARED),
@@ -157,7 +158,11 @@ def test_slices_of_rows_are_not_taken_for_samples(runs):
 
 @pytest.mark.parametrize(
     ("name", "reason"),
-    [("hand", "communicate in the forward pass"), ("pipeline", "a stage of a pipeline")],
+    [
+        ("hand", "communicate in the forward pass"),
+        ("pipeline", "a stage of a pipeline"),
+        ("two nodes", "each node can count only its own stages"),
+    ],
 )
 def test_unknown_parallelism_has_no_figures_and_says_what_to_set(runs, name, reason):
     view = runs.views[name]
@@ -169,6 +174,6 @@ def test_unknown_parallelism_has_no_figures_and_says_what_to_set(runs, name, rea
 
 def test_nothing_else_is_warned_of(runs):
     warnings = [line for line in runs.logs.splitlines() if line.startswith("perfd: there is no")]
-    assert len(warnings) == 3
+    assert len(warnings) == 4
     assert "training goes on" not in runs.logs
     assert "nothing has been counted" not in runs.logs

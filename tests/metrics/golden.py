@@ -7,6 +7,7 @@ from perfd.devices.nvml.table import ROWS, SLICE_ROWS
 from perfd.devices.readings import Gpu, NodeStatus, Slice, Xid
 from perfd.metrics.catalog import Scrape
 from perfd.metrics.exposition import render
+from perfd.protocol import Parallelism
 from tests.support.processes import H100, FakeDriver
 from tests.support.simulation import Simulation
 
@@ -27,8 +28,12 @@ SLICE = Slice(
 
 def golden_scrape():
     sim, uuid = Simulation(), FakeDriver.uuid
-    sim.now -= 21  # the other runs keep the times that they have in the released scrape
+    sim.now -= 42  # the other runs keep the times that they have in the released scrape
     sim.restart_daemon()
+    (stage,) = sim.job(2, heard=[1], run="pipeline", shared_by=2, scope="rank")
+    stage.recorder.parallelism = Parallelism(pipeline=2, stage=1, microbatches=7)
+    sim.steps([stage], 21, lambda *_: {"forward": 0.25, "backward": 0.625, "bubble": 0.125})
+    stage.end()
     (grpo,) = sim.job(1, run="grpo")
     sim.steps([grpo], 21, lambda *_: {"generation": 0.5, "forward": 0.125, "backward": 0.375})
     grpo.end()

@@ -33,7 +33,7 @@ def test_the_golden_scrape_holds_every_metric_and_no_label_of_prometheuss():
 
 def test_a_runs_name_stays_text():
     runs = {sample.labels["run"] for sample in Series(GOLDEN).find("run_info")}
-    assert runs == {"grpo", "llama", 'a "quoted\\"\n模型'}
+    assert runs == {"grpo", "llama", "pipeline", 'a "quoted\\"\n模型'}
 
 
 def test_the_metric_reference_is_current():

@@ -14,6 +14,7 @@ from tools.rules.for_dashboards import on_one_line
 
 # The SDK fills these in for every variable and table, and Grafana's schema does not have them.
 _NOT_IN_THE_SCHEMA = {"auto", "auto_count", "auto_min", "footer"}
+_LONG_QUERY = 8192  # characters. Nobody reads such a query
 _SETS = {"dashboards": promql.without_rules, "dashboards-with-rules": on_one_line}
 
 
@@ -21,7 +22,8 @@ def _finish(rewrite: Callable[[str], str], matchers: str, fields: dict[str, Any]
     if fields.get("placement") == "inControlsMenu":  # its default for links, which hides them
         del fields["placement"]
     if "expr" in fields:
-        fields["expr"] = promql.narrowed(rewrite(fields["expr"]), matchers)
+        query = promql.narrowed(rewrite(fields["expr"]), matchers)
+        fields["expr"] = promql.shortened(query) if len(query) > _LONG_QUERY else query
     if fields.get("type") == "query":  # a variable
         fields["query"] = rewrite(fields["query"])
     return {key: value for key, value in fields.items() if key not in _NOT_IN_THE_SCHEMA}

@@ -18,6 +18,10 @@ _RULES: dict[str, str] = {
     for rule in group["rules"]
     if "record" in rule
 }
+# Written out, this rule would make a query too long for VictoriaMetrics. The daemons' own finding
+# is still shown.
+_RULES["run_stage:perfd_slow_pipeline_stage:ratio"] = "vector(0) > 0"
+_NEEDLESS_SPACE = re.compile(r'("(?:\\.|[^"\\])*")|(?<=[(),*/+<>=]) | (?=[()*/+<>=])')
 _MATCHERS = r"(?:\{(?P<matchers>(?:\$\{[^}]*\}|[^}])*)\})?"  # they may hold Grafana's ${name}
 _RECORDED = re.compile(
     rf"(?:(?P<function>\w+_over_time)\()?(?P<name>\b\w+:perfd_\w+:\w+){_MATCHERS}"
@@ -107,3 +111,8 @@ def _stand_in(use: re.Match[str]) -> str:
 
 def without_rules(expression: str) -> str:
     return on_one_line(_RECORDED.sub(_stand_in, on_one_line(expression)))
+
+
+def shortened(expression: str) -> str:
+    """Drop the spaces beside punctuation, outside of strings. VictoriaMetrics limits the size."""
+    return _NEEDLESS_SPACE.sub(lambda found: found[1] or "", expression)

@@ -21,6 +21,7 @@ class Framework:
 
     tracker: Tracker | None = None
     has_given_up = False
+    is_a_plain_loop = False  # its adapter has left this model to the plain loop after all
 
     def __init__(self, distribution: str, package: str, versions: str) -> None:
         self._distribution, self._versions = distribution, versions
@@ -98,7 +99,7 @@ def calling_framework() -> Framework | None:
         spec = frame.f_globals.get("__spec__")  # it has the true name under `python -m`
         name = f"{getattr(spec, 'name', None)}."
         for framework in (MEGATRON, TORCHTITAN):
-            if name.startswith(f"{framework.package}."):
+            if name.startswith(f"{framework.package}.") and not framework.is_a_plain_loop:
                 return framework
         frame = frame.f_back
     return None

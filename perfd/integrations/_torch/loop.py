@@ -73,7 +73,8 @@ class Loop(Events):
         if not self._has_been_called:
             self._has_been_called = True
             if not self.has_given_work and (framework := frameworks.calling_framework()):
-                framework.give_up("it runs the model from a place that perfd does not know")
+                late = ", or attach() came after the script got its schedule" * self._was_asked_for
+                framework.give_up(f"it runs the model from a place that perfd does not know{late}")
                 self.stop()
         if self._signs:
             self._signs.on_call(args)

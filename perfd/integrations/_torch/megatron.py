@@ -14,7 +14,7 @@ from perfd._interrupts import reraise_interrupt
 from perfd.client._session import End, Session
 from perfd.integrations._torch import brackets, hooks, megatron_trainers, phases, watching
 from perfd.integrations._torch.frameworks import MEGATRON
-from perfd.integrations._torch.megatron_model import hardware_in_use
+from perfd.integrations._torch.megatron_model import hardware_in_use, language_model_of
 from perfd.integrations._torch.megatron_work import Layout, ModelWork, layout_of
 from perfd.integrations._torch.untraced import untraced
 
@@ -76,7 +76,8 @@ def _run_graph(replay: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _run_schedule(schedule: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if _state.is_in_a_schedule or MEGATRON.has_given_up or watching.counts_given_work():
+    stays_out = MEGATRON.has_given_up or MEGATRON.is_a_plain_loop or watching.counts_given_work()
+    if stays_out or _state.is_in_a_schedule:
         return schedule(*args, **kwargs)
     end, has_returned = None, False
     try:
@@ -105,25 +106,15 @@ def _begin_evaluation(_: object) -> Callable[[bool], None]:
 
 
 def _begin_step(arguments: Mapping[str, Any]) -> Callable[[bool], None] | None:
-    is_first, _state.has_begun = not _state.has_begun, True
-    watching.suspend()
     try:
-        model = arguments["model"]
-        chunks = model if isinstance(model, list) else [model]
-        layout = layout_of(arguments.get("pg_collection"), chunks[0])
-        if is_first:
-            brackets.start()
-            _start(chunks[0], layout)
-        _describe(layout, len(chunks), arguments["num_microbatches"])
-        if (tracker := MEGATRON.tracker) is None or not MEGATRON.is_counting:
-            return None
-        if (work := _state.models.get(chunks[0])) is None:
-            work = _state.models[chunks[0]] = ModelWork(chunks, layout, tracker)
-        step = _state.progress.next_step()
+        work = _prepare(arguments)
     except (AttributeError, KeyError, TypeError, AssertionError) as error:
         reraise_interrupt(error)
         MEGATRON.give_up(f"perfd cannot read its model or its process groups: {error!r}")
         return None
+    if work is None or (tracker := MEGATRON.tracker) is None:
+        return None
+    step = _state.progress.next_step()
     work.begin()
 
     def end(has_returned: bool) -> None:
@@ -134,8 +125,38 @@ def _begin_step(arguments: Mapping[str, Any]) -> Callable[[bool], None] | None:
     return end
 
 
+def _prepare(arguments: Mapping[str, Any]) -> ModelWork | None:
+    """Start the run at the first step. Return what counts this model, if perfd counts here."""
+    model = arguments["model"]
+    chunks = model if isinstance(model, list) else [model]
+    layout = layout_of(arguments.get("pg_collection"), chunks[0])
+    is_first, _state.has_begun = not _state.has_begun, True
+    if is_first and _leave_to_the_plain_loop(chunks[0], layout):
+        return None
+    watching.suspend()
+    if is_first:
+        brackets.start()
+        _start(chunks[0], layout)
+    _describe(layout, len(chunks), arguments["num_microbatches"])
+    if (tracker := MEGATRON.tracker) is None or not MEGATRON.is_counting:
+        return None
+    if chunks[0] not in _state.models:
+        if not is_first:  # a restart inside the process also has a new trainer
+            _state.progress.find_trainer()
+        _state.models[chunks[0]] = ModelWork(chunks, layout, tracker.session.options.attention)
+    return _state.models[chunks[0]]
+
+
+def _leave_to_the_plain_loop(chunk: Any, layout: Layout) -> bool:
+    """The probe can count a model such as BERT, if no pipeline or context parallelism cuts it."""
+    is_whole = layout.shared_by == layout.of("tensor") and not layout.problem
+    if is_whole and language_model_of(chunk) is None and (loop := watching.begin()):
+        loop.shared_by, MEGATRON.is_a_plain_loop = layout.shared_by, True
+    return MEGATRON.is_a_plain_loop
+
+
 def _start(chunk: Any, layout: Layout) -> None:
-    _state.progress = progress = megatron_trainers.find_progress()
+    (progress := _state.progress).find_trainer()
     found = {"shared_by": layout.shared_by, "total_steps": progress.total_steps}
     if tracker := MEGATRON.start(hardware_in_use(chunk) | found):
         megatron_trainers.resume(tracker, progress)

@@ -58,6 +58,8 @@ def costs_of(chunks: Sequence[Any], attention: Any, tensor: int) -> Model:
         values[key] = getattr(model, key, None)
     has_head = values.get("task_type") in (None, "causal_lm")  # ms-swift also trains classifiers
     layers = [layer for each in models for layer in each.decoder.layers]
+    if not layers and not all(each.requires_grad for each in model.parameters()):
+        raise UncountableError("this stage has frozen weights, and no layer that shows why")
     costs = from_config(values, attention, lora=_lora_of(layers), lm_head=has_head)
     _check_sizes(values, layers, tensor)
     heads = (getattr(each, "output_layer", None) for each in models) if has_head else ()

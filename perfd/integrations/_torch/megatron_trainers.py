@@ -2,6 +2,7 @@
 
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 from pathlib import Path
@@ -33,12 +34,27 @@ class Progress:
     """Numbers the steps. Without a trainer's counter, it counts them itself."""
 
     total_steps: int | None = None
-    read: Callable[[], int] | None = None  # the trainer's completed steps
+    _read: Callable[[], int | None] | None = None
     steps = 0
 
+    @property
+    def completed(self) -> int | None:
+        """The trainer's own count of the completed steps, if there is one."""
+        return self._read() if self._read else None
+
     def next_step(self) -> int:
-        self.steps = (self.read() if self.read else self.steps) + 1
+        completed = self.completed
+        self.steps = (self.steps if completed is None else completed) + 1
         return self.steps
+
+    def find_trainer(self) -> None:
+        for package, done, total in _COUNTERS:
+            for variables in _variables_of_callers(package):
+                if read := _reader(variables, done):
+                    read_total = _reader(variables, total)
+                    steps = (read_total and read_total()) or 0
+                    self._read, self.total_steps = read, steps if 0 < steps < MAX_INTEGER else None
+                    return
 
 
 class _Loaded:
@@ -46,19 +62,6 @@ class _Loaded:
 
     folder: Path | None = None
     has_optimizer = False
-
-
-def find_progress() -> Progress:
-    progress = Progress()
-    for package, done, total in _COUNTERS:
-        for variables in _variables_of_callers(package):
-            if (read := _reader(variables, done)) is None:
-                continue
-            progress.read, read_total = read, _reader(variables, total)
-            if read_total and 0 < read_total() < MAX_INTEGER:
-                progress.total_steps = read_total()
-            return progress
-    return progress
 
 
 def _variables_of_callers(package: str) -> Iterator[dict[str, Any]]:
@@ -72,19 +75,21 @@ def _variables_of_callers(package: str) -> Iterator[dict[str, Any]]:
     return (each.f_locals for each in reversed(frames))
 
 
-def _reader(variables: dict[str, Any], path: str) -> Callable[[], int] | None:
+def _reader(variables: dict[str, Any], path: str) -> Callable[[], int | None] | None:
+    """The variable may be a trainer that holds its model, so it must not be kept alive."""
     name, _, attributes = path.partition(".")
-    owner, get = variables.get(name), attrgetter(attributes)
-    with suppress(AttributeError, RuntimeError):  # Lightning raises the second without a trainer
-        if type(get(owner)) is int:
-            return lambda: int(get(owner))
+    get = attrgetter(attributes)
+    with suppress(AttributeError, TypeError, RuntimeError):  # Lightning's, without a trainer
+        if type(get(variables.get(name))) is int:
+            owner = weakref.ref(variables[name])
+            return lambda: None if (alive := owner()) is None else int(get(alive))
     return None
 
 
 def resume(tracker: Tracker, progress: Progress) -> None:
     """Load perfd's state, unless the checkpoint only gave the weights for a new run."""
-    if progress.read is not None:
-        if step := progress.read():
+    if (step := progress.completed) is not None:
+        if step:
             tracker.resume(_Loaded.folder, step)
     elif _Loaded.has_optimizer:
         tracker.load(loaded := read_state(_Loaded.folder, tracker.rank, None))

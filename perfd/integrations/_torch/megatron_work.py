@@ -14,12 +14,12 @@ import torch
 from perfd._interrupts import reraise_interrupt
 from perfd.flops import Model
 from perfd.integrations._counting import why
-from perfd.integrations._guards import UncountableError
+from perfd.integrations._guards import Patches, UncountableError
 from perfd.integrations._staging import Arrays, BatchCounts, Staged, array, stage, total
 from perfd.integrations._torch import hooks
 from perfd.integrations._torch.megatron_model import costs_of, language_model_of, unwrapped
 from perfd.integrations._torch.untraced import untraced
-from perfd.integrations._tracking import StepWork, Tracker
+from perfd.integrations._tracking import StepWork
 
 _GROUPS = {
     "tensor": ("tp", "get_tensor_model_parallel_group"),
@@ -71,11 +71,12 @@ class _Microbatch(NamedTuple):
 class ModelWork:
     """Counts one model. `chunks` are its parts on this rank, and each gets every micro-batch."""
 
-    def __init__(self, chunks: Sequence[Any], layout: Layout, tracker: Tracker) -> None:
+    def __init__(self, chunks: Sequence[Any], layout: Layout, attention: str | None) -> None:
         self._layout = layout
         self._is_counting = False
         self._parts: list[BatchCounts | Staged] = []
         self._seen: list[_Microbatch] = []  # in the latest step that ran outside a CUDA graph
+        self._padding_mask: Any = None  # of the model's present call
         self._costs: Model | None = None
         self._no_formula = self._no_counts = layout.problem
         self._problem: str | None = None  # of this step
@@ -85,15 +86,17 @@ class ModelWork:
         if model is None or self._no_counts:
             return
         try:
-            self._costs = costs_of(chunks, tracker.session.options.attention, layout.of("tensor"))
+            self._costs = costs_of(chunks, attention, layout.of("tensor"))
         except (UncountableError, ValueError) as error:
             self._no_formula = why(error)
         self._pieces = layout.of("tensor") if model.config.sequence_parallel else 1
-        decoder = model.decoder
-        tracker.patches.wrap(decoder, "forward", partial(self._call, self._on_layers, decoder))
-        tracker.patches.wrap(
-            model, "build_schedule_plan", partial(self._call, self._on_plan, decoder)
-        )
+        decoder, patches = model.decoder, Patches()  # to keep these would keep the model alive
+        for owner, name, read in (
+            (model, "forward", self._on_model),
+            (decoder, "forward", self._on_layers),
+            (model, "build_schedule_plan", self._on_plan),
+        ):
+            patches.wrap(owner, name, partial(self._call, read, decoder))
 
     def begin(self) -> None:
         self._is_counting, self._parts, self._problem = True, [], None
@@ -114,7 +117,8 @@ class ModelWork:
     def _call(
         self, read: Callable[..., None], decoder: Any, method: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
-        if self._is_counting and not hooks.is_compiling():
+        # Without gradients, this is a reference pass, as in DPO.
+        if self._is_counting and not hooks.is_compiling() and torch.is_grad_enabled():
             untraced(self._attempt, read, decoder, args, kwargs)
         return method(*args, **kwargs)
 
@@ -125,6 +129,10 @@ class ModelWork:
         except Exception as error:
             reraise_interrupt(error)
             self._problem = why(error)
+
+    def _on_model(self, decoder: Any, args: Any, kwargs: Any) -> None:
+        """The layers may get only a slice of this mask."""
+        self._padding_mask = kwargs.get("padding_mask")
 
     def _on_layers(self, decoder: Any, args: Any, kwargs: Any) -> None:
         named = dict(zip(("hidden_states", "attention_mask"), args, strict=False)) | kwargs
@@ -147,7 +155,14 @@ class ModelWork:
         context = getattr(packed, "local_cp_size", None) or usual
         weight = 1 if context == usual else usual / context
         batch = _Microbatch(rows, local_width * context, packed is not None, weight)
-        arrays = _lengths_in(packed) if packed else _mask_in(named.get("attention_mask"), batch)
+        padding, self._padding_mask = self._padding_mask, None
+        padding = _padding_in(named.get("padding_mask") if padding is None else padding, batch)
+        if packed:
+            arrays = _lengths_in(packed, padding)
+        elif padding is not None:
+            arrays = {"masked": array(padding)}
+        else:
+            arrays = _mask_in(named.get("attention_mask"), batch)
         if not self._parts:
             self._seen = []
         self._seen.append(batch)
@@ -161,6 +176,9 @@ class ModelWork:
             lengths = arrays["lengths"].ravel().tolist()
         elif "bounds" in arrays:
             bounds = arrays["bounds"].ravel()
+            if "masked" in arrays:  # count the real tokens before each bound
+                real = sys.modules["numpy"].append(0, (~arrays["masked"]).cumsum())
+                bounds = real[bounds.clip(0, positions)]
             lengths = (bounds[1:] - bounds[:-1]).clip(0).tolist()
         elif "masked" in arrays:
             masked = arrays["masked"]
@@ -180,11 +198,20 @@ class ModelWork:
         return {name: amount * batch.weight for name, amount in work.items()}
 
 
-def _lengths_in(packed: Any) -> dict[str, Any]:
-    """ms-swift's bounds take its padding for short documents, so it adds the real lengths."""
+def _padding_in(mask: Any, batch: _Microbatch) -> Any:
+    """Return a mask that is True for padding, unless it covers only a slice of the rows."""
+    fits = getattr(mask, "dtype", None) == torch.bool and mask.shape == (batch.rows, batch.width)
+    return mask if fits else None
+
+
+def _lengths_in(packed: Any, padding: Any) -> dict[str, Any]:
+    """The bounds may take padding for documents. ms-swift adds the lengths, and Bridge a mask."""
     if isinstance(lengths := getattr(packed, "seq_lens", None), torch.Tensor):
         return {"lengths": array(lengths)}
-    return {"bounds": array(packed.cu_seqlens_q)}
+    arrays = {"bounds": array(packed.cu_seqlens_q)}
+    if padding is not None and getattr(packed, "cu_seqlens_q_padded", None) is None:
+        arrays["masked"] = array(padding)
+    return arrays
 
 
 def _mask_in(mask: Any, batch: _Microbatch) -> dict[str, Any]:

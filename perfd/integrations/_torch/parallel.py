@@ -1,6 +1,7 @@
 """Finds out how many ranks share one batch in a plain loop. Where that is unknown, it says so."""
 
 import math
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -77,9 +78,12 @@ def sharing_of(roots: Iterable[Any], signs: Signs, given: int | None) -> Sharing
         tensor=tensor,
         repeats_work=tensor > 1 and _has_whole_layers(weights),
     )
-    if given or explained == world:
+    is_on_one_node = stages == 1 or _is_on_this_node(phases.state.other_stages)
+    if given or (explained == world and is_on_one_node):
         return found
-    if found.is_pipeline and stages == 1:
+    if not is_on_one_node:
+        cause = "the pipeline spans nodes, and each node can count only its own stages"
+    elif found.is_pipeline and stages == 1:
         cause = "this rank looks like a stage of a pipeline"
     elif data is not None or meshes:
         cause = f"the parallelism that it knows explains {explained} of {world} ranks"
@@ -90,6 +94,12 @@ def sharing_of(roots: Iterable[Any], signs: Signs, given: int | None) -> Sharing
     else:
         return found  # the script averages its gradients itself
     return found._replace(problem=f"perfd cannot tell whose work a batch is, as {cause}. {_ADVICE}")
+
+
+def _is_on_this_node(ranks: Iterable[int]) -> bool:
+    """Only torchrun says so. Its nodes have neighbouring ranks."""
+    first = torch.distributed.get_rank() - int(os.environ.get("LOCAL_RANK") or 0)
+    return set(ranks) <= set(range(first, first + int(os.environ.get("LOCAL_WORLD_SIZE") or 0)))
 
 
 def _data_parallel_sizes(modules: Iterable[Any]) -> Iterator[int]:

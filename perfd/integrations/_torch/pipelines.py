@@ -32,7 +32,7 @@ def _prepare(prepare: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         loop.probe.is_listening = True
 
 
-def _step(step: Callable[..., Any], schedule: Any, *args: Any, **kwargs: Any) -> Any:
+def _step(step: Callable[..., Any], schedule: Any, /, *args: Any, **kwargs: Any) -> Any:
     untraced(_note_schedule, schedule)
     return step(schedule, *args, **kwargs)
 

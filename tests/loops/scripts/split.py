@@ -57,10 +57,11 @@ def as_a_pipeline(model):
 def with_a_schedule(model, kind):
     rank = distributed.get_rank()
     part = model[2:] if rank else model[:2]
+    part.forward = lambda x, step, forward=part.forward: forward(x)  # a keyword of the user's
     stage = pipelining.PipelineStage(part, rank, 2, torch.device("cpu"))
     is_single = issubclass(kind, pipelining.schedules.PipelineScheduleSingle)
     schedule = kind(stage if is_single else [stage], 2, loss_fn=lambda x, _: x.square().mean())
-    return part, lambda batch: schedule.step(target=batch) if rank else schedule.step(batch)
+    return part, lambda batch: schedule.step(*[batch][rank:], target=batch, step=1)
 
 
 def by_position(model):
