@@ -7,6 +7,7 @@ import pytest
 from pytest import approx
 
 from perfd.devices.readings import Gpu, NodeStatus
+from perfd.protocol import Parallelism
 from tests.support.dashboards import PEAK, PROBLEMS, RUNS, SETS, Page, chosen
 from tests.support.prometheus import Prometheus
 from tests.support.remote_write import labels_of
@@ -188,3 +189,19 @@ def test_a_gpu_that_several_daemons_see_counts_once(fleet, show):
     for page in show("fleet"):
         titles = ("GPU power", "GPUs idle", "Hardware faults")
         assert [page.number(title) for title in titles] == [300, 1, 1]
+
+
+def test_a_pipelines_waits_are_the_bubble_and_its_larger_stage_is_no_slow_device(fleet, show):
+    ranks = fleet.start("aabb", shared_by=2)
+    for number, rank in enumerate(ranks):
+        rank.recorder.parallelism = Parallelism(pipeline=2, stage=number // 2)
+    smaller, larger = ({"forward": work, "bubble": 0.98 - work} for work in (0.6, 0.9))
+    fleet.step_in_phases(12, ranks, smaller, smaller, larger, larger)
+    with_rules, without = sorted(show("run"), key=lambda page: page.board is SETS["plain"]["run"])
+    for page in (with_rules, without):
+        shares = page.numbers(PEAK, "cause")
+        assert (shares["bubble"], shares["communication"]) == approx((0.23, 0.02), abs=0.01)
+        assert shares.get("waiting", 0) == approx(0, abs=0.01)
+        assert [row["Time per FLOP"] for row in page.table("Ranks, worst first")] == ["100%"] * 4
+        assert "a device is slow" not in {row["Problem"] for row in page.table(PROBLEMS)}
+    assert "a pipeline stage is slow" in {row["Problem"] for row in with_rules.table(PROBLEMS)}
