@@ -927,7 +927,7 @@ groups:
             group by (run, pipeline_stage) (run_stage:perfd_slow_pipeline_stage:ratio)
             or on (run) group by (run) (run_rank_kind:perfd_finding:info{kind="slow_pipeline_stage"})
           ) * on (run) group_left (label_team, label_project, label_user, label_slurm_job, label_slurm_account, label_slurm_partition, label_k8s_namespace) run:perfd_owner:info
-        for: 10m
+        for: 5m
         labels:
           severity: warning
         annotations:

@@ -10,7 +10,7 @@ from perfd.client._environment.launchers import RankInfo
 from perfd.client._options import Options
 from perfd.client._recording.checkpoint import SavedState
 from perfd.client._recording.recorder import Recorder
-from perfd.protocol import Ending, Status
+from perfd.protocol import Ending, Parallelism, Status
 from perfd.simulation._steps import play_step
 from perfd.simulation.cluster import Cluster
 from perfd.simulation.hardware import HOLDING, IDLE, WAITING, Card, Load, Node
@@ -40,6 +40,7 @@ class Recipe:
     data_ratio: float = 0.01
     data_ratio_by_rank: Mapping[int, float] = field(default_factory=dict)
     work_by_rank: Sequence[float] = ()  # where it is uneven; their mean is 1
+    pipeline: Parallelism | None = None  # neighbouring ranks are in one stage
 
 
 class Job:
@@ -142,6 +143,9 @@ class Job:
             resident_bytes=lambda: _RESIDENT_BYTES + (0 if rank else self._leaked_bytes),
             allocator_bytes=lambda _: card.allocator_bytes(),
         )
+        if pipeline := self._recipe.pipeline:
+            stage = rank * pipeline.pipeline // len(self._cards)
+            recorder.parallelism = replace(pipeline, stage=stage)
         if card in self._states:
             recorder.load(self._states[card])
 
@@ -199,6 +203,7 @@ class Job:
         }
         waited = length - sum(own.values()) - recipe.optimizer_ratio - _REST
         wait = "communication" if len(self._cards) > 1 else "rest"
+        wait = "bubble" if recipe.pipeline else wait
         return [*own.items(), (wait, waited), ("optimizer", recipe.optimizer_ratio)]
 
     def _end_step(self, began_after: int) -> None:

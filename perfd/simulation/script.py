@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from perfd.client._options import Options
+from perfd.protocol import Parallelism
 from perfd.simulation.cluster import INVALID, Cluster
 from perfd.simulation.jobs import Job, Recipe
 from perfd.simulation.timeline import Action
@@ -31,6 +32,12 @@ _GRPO = replace(
     _SMALL, mfu_ratio=0.12, step_seconds=4, compute_ratio=0.1, generation_ratio=0.6, team="tuning"
 )
 _COLLECTING = replace(_SMALL, mfu_ratio=0.24, compute_ratio=0.19, gc_ratio_by_rank={1: 0.3})
+_PIPELINE = replace(
+    _SMALL,
+    compute_ratio=0.24,
+    work_by_rank=(0.8, 0.8, 1.2, 1.2),
+    pipeline=Parallelism(pipeline=2, microbatches=16),
+)
 _SAVE_SECONDS = 45
 
 
@@ -100,6 +107,8 @@ def _shared_node(cluster: Cluster, stamp: str) -> Iterator[Scene]:
     yield from lifetime(
         finetune, 0, 50, "finetune", ", with much padding, uneven batches and one slow loader"
     )
+    pipeline = Job(cluster, f"pipeline-{stamp}", four, _PIPELINE)
+    yield from lifetime(pipeline, 50.25, 59, "pipeline", ", and its second stage is the larger")
 
     fp8 = Job(cluster, f"fp8-{stamp}", pair, _SMALL, Options(precision="fp8"))
     yield from lifetime(fp8, 3, 11, "fp8", ", on GPUs that have no fp8 peak")

@@ -4,7 +4,6 @@ import random
 
 import pytest
 
-from perfd.protocol import Parallelism
 from tests.support.rule_cases import Fleet
 
 PASSES = {"forward": 0.2, "backward": 0.4}
@@ -88,34 +87,3 @@ def test_the_daemon_and_the_rules_name_the_same_ranks(layout, what, expected, tm
     with Fleet(tmp_path) as fleet:
         play(fleet, layout, what)
         fleet.findings(*by_the_daemon)
-
-
-def play_a_pipeline(fleet, layout, *work):
-    """Two stages of two ranks. `work` has each rank's share of the step in its passes."""
-    ranks = fleet.start(layout, shared_by=2)
-    for number, rank in enumerate(ranks):
-        rank.recorder.parallelism = Parallelism(pipeline=2, stage=number // 2, microbatches=9)
-    slowest = [max(work[:2])] * 2 + [max(work[2:])] * 2
-    tables = [
-        {"forward": own / 2, "backward": own / 2, "bubble": 0.96 - stage}
-        for own, stage in zip(work, slowest, strict=True)
-    ]
-    fleet.step_in_phases(16, ranks, *tables)
-
-
-def test_the_rules_take_a_larger_stage_for_no_slow_device(tmp_path):
-    with Fleet(tmp_path) as fleet:
-        play_a_pipeline(fleet, "aabb", 0.68, 0.68, 0.9, 0.9)
-        fleet.findings()
-        fleet.has_fired("PerfdSlowDevice", ever=False)
-        fleet.expect(
-            'count by (pipeline_stage) (ALERTS{alertname="PerfdSlowPipelineStage"})',
-            ({"pipeline_stage": "1"}, 1),
-        )
-
-
-def test_the_rules_find_a_slow_rank_within_its_stage(tmp_path):
-    with Fleet(tmp_path) as fleet:
-        play_a_pipeline(fleet, "abcd", 0.72, 0.86, 0.8, 0.8)
-        fleet.findings(("slow_device", 1))
-        fleet.has_fired("PerfdSlowPipelineStage", ever=False)

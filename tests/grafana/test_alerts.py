@@ -9,6 +9,7 @@ import pytest
 
 from perfd.client._environment.device import Device
 from perfd.devices.readings import Gpu, NodeStatus, Xid
+from perfd.protocol import Parallelism
 from tests.support.processes import H100, ROOT, FakeDriver
 from tests.support.rule_cases import ALERTS, Fleet, uuid_of
 
@@ -658,6 +659,35 @@ def a_node_whose_ranks_all_collect_garbage(fleet):
 def every_optimizer_is_slow(fleet):
     fleet.step_in_phases(16, fleet.start("aabb"), {**PASSES, "optimizer": 0.35})
     fleet.firing("PerfdBottleneck")
+
+
+def play_a_pipeline(fleet, layout, *work):
+    """Two stages of two ranks. `work` has each rank's share of the step in its passes."""
+    ranks = fleet.start(layout, shared_by=2)
+    for number, rank in enumerate(ranks):
+        rank.recorder.parallelism = Parallelism(pipeline=2, stage=number // 2, microbatches=9)
+    slowest = [max(work[:2])] * 2 + [max(work[2:])] * 2
+    tables = [
+        {"forward": own / 2, "backward": own / 2, "bubble": 0.96 - stage}
+        for own, stage in zip(work, slowest, strict=True)
+    ]
+    fleet.step_in_phases(16, ranks, *tables)
+
+
+@case(fires="PerfdSlowPipelineStage")
+def a_larger_stage_on_another_node_is_no_slow_device(fleet):
+    play_a_pipeline(fleet, "aabb", 0.78, 0.78, 0.95, 0.95)
+    fleet.findings()
+    fleet.firing("PerfdSlowPipelineStage")
+    summary = "Stage 1 holds up the pipeline of run job"
+    fleet.says("PerfdSlowPipelineStage", summary, run="job", pipeline_stage="1")
+
+
+@case(quiet="PerfdSlowPipelineStage")
+def one_slow_rank_is_found_within_its_stage(fleet):
+    play_a_pipeline(fleet, "abcd", 0.77, 0.92, 0.85, 0.85)
+    fleet.findings(("slow_device", 1))
+    fleet.firing("PerfdSlowDevice")
 
 
 @case(fires="PerfdBottleneck")

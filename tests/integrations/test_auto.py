@@ -104,7 +104,7 @@ def test_the_older_name_of_lightning_is_attached_to_as_well(daemon):
 @pytest.fixture
 def packages(tmp_path):
     """A sitecustomize of the user's, and just enough of a package named transformers."""
-    (tmp_path / "sitecustomize.py").write_text("print('mine'); MINE = True")
+    (tmp_path / "sitecustomize.py").write_text("print('mine', flush=True); MINE = True")
     (tmp_path / "transformers").mkdir()
     (tmp_path / "transformers/trainer.py").write_text("class Trainer:\n  def train(self): ...")
     return tmp_path

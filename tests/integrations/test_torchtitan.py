@@ -9,6 +9,7 @@ import torch
 
 import perfd
 from perfd.client._log import WarnOnce
+from perfd.client._session import Session
 from perfd.integrations._torch import brackets, frameworks, torchtitan
 from tests.flops.test_torchtitan import layer, model
 
@@ -64,6 +65,7 @@ def trainer(monkeypatch, tmp_path):
             return "trained"
 
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Session, "has_own_client", False)  # other tests have made one
     monkeypatch.setattr(brackets, "start", lambda: None)  # it changes torch for good
     monkeypatch.setattr(frameworks, "reporting_code", lambda **_: None)  # other tests' code does
     monkeypatch.setitem(sys.modules, "torchtitan", SimpleNamespace(__version__="0.9.1"))

@@ -30,7 +30,10 @@ FIRING = {
     ],
     46: [*FINETUNE, *XID, "PerfdSlowHost"],
     51: ["PerfdRunSilent", "PerfdRankThrottled", *XID],
-    57: ["PerfdRunRestarting", "PerfdNvmlStuck", "PerfdNoGpus", "PerfdSlowdown"],
+    57: [
+        *("PerfdRunRestarting", "PerfdNvmlStuck", "PerfdNoGpus", "PerfdSlowdown"),
+        "PerfdSlowPipelineStage",
+    ],
 }
 
 

@@ -207,7 +207,7 @@
       group by (run, pipeline_stage) (run_stage:perfd_slow_pipeline_stage:ratio)
       or on (run) group by (run) (run_rank_kind:perfd_finding:info{kind="slow_pipeline_stage"})
     ) @{with_usual_labels}
-  for: 10m
+  for: 5m
   labels:
     severity: warning
   annotations:

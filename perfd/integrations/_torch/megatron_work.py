@@ -88,6 +88,7 @@ class ModelWork:
         try:
             self._costs = costs_of(chunks, attention, layout.of("tensor"))
         except (UncountableError, ValueError) as error:
+            reraise_interrupt(error)
             self._no_formula = why(error)
         self._pieces = layout.of("tensor") if model.config.sequence_parallel else 1
         decoder, patches = model.decoder, Patches()  # to keep these would keep the model alive
