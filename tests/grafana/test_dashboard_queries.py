@@ -123,18 +123,8 @@ def test_every_panel_has_the_same_rows_on_victoriametrics(of, board, minute, his
 
 
 def test_the_variables_list_what_the_range_holds(show):
-    jobs = (
-        "finetune",
-        "adapter",
-        "flaky",
-        "pipeline",
-        "fp8",
-        "grpo",
-        "miscounted",
-        "sweep",
-        "trial",
-        "twins",
-    )
+    jobs = ("finetune", "adapter", "flaky", "fp8", "grpo", "miscounted", "sweep", "trial", "twins")
+    jobs += ("pipeline",)
     assert set(show("run", 3 * DAY, 7 * DAY).options("run")) == {PRETRAIN, *map(show.name, jobs)}
     page = show("node", 59)
     assert {f"simulated-node-{n}" for n in range(1, 5)} <= set(page.options("instance"))

@@ -34,6 +34,11 @@ class Framework:
         tracker = self.tracker
         return not (tracker is None or tracker.session.has_ended or _default.has_own_client())
 
+    @property
+    def counting(self) -> Tracker | None:
+        """The tracker, while it counts."""
+        return self.tracker if self.is_counting else None
+
     def start(self, found: Mapping[str, Any]) -> Tracker | None:
         """Start a run, unless something else reports. `found` are arguments of `init`."""
         self.end(is_finished=False)
@@ -102,12 +107,4 @@ def calling_framework() -> Framework | None:
             if name.startswith(f"{framework.package}.") and not framework.is_a_plain_loop:
                 return framework
         frame = frame.f_back
-    return None
-
-
-def counting_session() -> Session | None:
-    """Return the session of the framework that counts now, if any."""
-    for framework in (MEGATRON, TORCHTITAN):
-        if framework.tracker is not None and framework.is_counting:
-            return framework.tracker.session
     return None

@@ -79,22 +79,24 @@ def _run_schedule(schedule: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
     stays_out = MEGATRON.has_given_up or MEGATRON.is_a_plain_loop or watching.counts_given_work()
     if stays_out or _state.is_in_a_schedule:
         return schedule(*args, **kwargs)
-    end, has_returned = None, False
+    end, has_returned, was_inside = None, False, hooks.state.is_inside
     try:
         _state.is_in_a_schedule = True
         end = untraced(_begin_evaluation if kwargs.get("forward_only") else _begin_step, kwargs)
+        # The passes are timed here, so each module's call can take the short path.
+        hooks.state.is_inside = was_inside or hooks.state.listener is None
         result = schedule(*args, **kwargs)
         has_returned = True
         return result
     finally:
-        _state.is_in_a_schedule = False
+        _state.is_in_a_schedule, hooks.state.is_inside = False, was_inside
         if end is not None:
             untraced(end, has_returned)
 
 
 def _begin_evaluation(_: object) -> Callable[[bool], None]:
     resume = watching.suspend()  # a plain loop may use Megatron only for a teacher
-    tracker = MEGATRON.tracker if MEGATRON.is_counting else None
+    tracker = MEGATRON.counting
     end_pause: End | None = tracker.session.begin_pause("eval") if tracker else None
 
     def end(_: bool) -> None:
@@ -138,7 +140,7 @@ def _prepare(arguments: Mapping[str, Any]) -> ModelWork | None:
         brackets.start()
         _start(chunks[0], layout)
     _describe(layout, len(chunks), arguments["num_microbatches"])
-    if (tracker := MEGATRON.tracker) is None or not MEGATRON.is_counting:
+    if (tracker := MEGATRON.counting) is None:
         return None
     if chunks[0] not in _state.models:
         if not is_first:  # a restart inside the process also has a new trainer
@@ -166,7 +168,7 @@ def _describe(layout: Layout, chunks: int, microbatches: int) -> None:
     """A script that reports by itself also gets its stages."""
     if layout.pipeline_group is not None:
         phases.state.join_pipeline(layout.pipeline_group)
-    tracker = MEGATRON.tracker if MEGATRON.is_counting else None
+    tracker = MEGATRON.counting
     session = tracker.session if tracker else Session.reporting
     if session is not None and layout.degrees:
         session.describe_parallelism(**layout.degrees, chunks=chunks, microbatches=microbatches)

@@ -121,14 +121,14 @@ def _save(save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 def _discard_state(args: Any, kwargs: Any) -> None:
     """If Megatron overwrites a checkpoint, its list of checksums must not get the old state's."""
-    if MEGATRON.tracker and MEGATRON.is_counting and (folder := _folder_in(args, kwargs)):
-        _states.discard(folder, MEGATRON.tracker.rank)
+    if (tracker := MEGATRON.counting) and (folder := _folder_in(args, kwargs)):
+        _states.discard(folder, tracker.rank)
 
 
 def _save_state(args: Any, kwargs: Any) -> None:
     """The folder must be empty until Megatron has saved. A URL is no folder."""
-    if MEGATRON.tracker and MEGATRON.is_counting and (folder := _folder_in(args, kwargs)):
-        MEGATRON.tracker.save(folder)
+    if (tracker := MEGATRON.counting) and (folder := _folder_in(args, kwargs)):
+        tracker.save(folder)
 
 
 def _load(load: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

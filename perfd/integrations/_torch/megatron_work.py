@@ -79,7 +79,7 @@ class ModelWork:
         self._padding_mask: Any = None  # of the model's present call
         self._costs: Model | None = None
         self._no_formula = self._no_counts = layout.problem
-        self._problem: str | None = None  # of this step
+        self._problem: str | None = None  # found since the latest step
         if (model := language_model_of(chunks[0])) is None:
             name = type(unwrapped(chunks[0])).__name__
             self._no_counts = f"perfd knows Megatron's GPT and hybrid models, and not {name}"
@@ -100,12 +100,12 @@ class ModelWork:
             patches.wrap(owner, name, partial(self._call, read, decoder))
 
     def begin(self) -> None:
-        self._is_counting, self._parts, self._problem = True, [], None
+        self._is_counting, self._parts = True, []
 
     def take(self) -> StepWork:
         """Return the work since `begin`."""
         self._is_counting, parts, self._parts = False, self._parts, []
-        problem = self._no_counts or self._problem
+        problem, self._problem = self._no_counts or self._problem, None
         if not (parts or problem):
             if self._seen and not any(each.is_packed for each in self._seen):
                 parts = [self._count(each, {}) for each in self._seen]  # a graph's shapes are fixed
@@ -187,7 +187,7 @@ class ModelWork:
         else:
             lengths = [batch.width] * batch.rows
         if (padding := positions - sum(lengths)) < 0:
-            self._no_counts = "a packed batch has more tokens than the model has got"
+            self._problem = "the packed lengths of a batch are longer than its rows"
             return {}
         if self._costs is None:
             samples = len(lengths) - lengths.count(0)

@@ -74,8 +74,8 @@ def _start(trainer: Any) -> None:
 
 @guarded
 def _leave(error: BaseException) -> None:
-    if TORCHTITAN.tracker and TORCHTITAN.is_counting:
-        TORCHTITAN.tracker.session.leave(error)
+    if tracker := TORCHTITAN.counting:
+        tracker.session.leave(error)
     TORCHTITAN.end(is_finished=False)
 
 

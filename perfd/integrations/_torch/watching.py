@@ -150,10 +150,9 @@ def _on_scaler_update(update: Callable[..., Any], scaler: Any, *args: Any, **kwa
 
 def _begin_pause(name: str) -> End | None:
     found, session = active(), Session.reporting
-    if counting := frameworks.counting_session():
-        return (
-            counting.begin_pause(name) if counting.recorder.device_clock.is_on_its_thread else None
-        )
+    if tracker := frameworks.MEGATRON.counting or frameworks.TORCHTITAN.counting:
+        is_timed = tracker.session.recorder.device_clock.is_on_its_thread
+        return tracker.session.begin_pause(name) if is_timed else None
     if found is None and name == "data" and session and not session.owned_by_callback:
         is_timed = phases.state.is_on and session.recorder.device_clock.is_on_its_thread
         return session.begin_pause(name) if is_timed else None  # the script reports by itself
