@@ -297,6 +297,7 @@ def test_under_fsdp_only_what_compute_does_not_hide_counts(
     assert loop.shares() == of({**USUAL, "communication": exposed})
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 def test_a_background_threads_collective_keeps_nobody_waiting(loop, device, group):
     def save(_):
         thread = threading.Thread(target=dist.all_reduce, args=(torch.ones(1),))

@@ -48,17 +48,21 @@ def is_wanted() -> bool:
 def enter(name: str) -> End | None:
     """Begin a phase, unless nobody waits for this thread. Return the function that ends it."""
     session = Session.reporting
-    if session is None or not state.is_on:
+    if session is None or not state.is_on or not _step_waits_for_this_thread(session):
         return None
-    recorder, clock = session.recorder, session.recorder.phases
-    # On an accelerator, a backward pass runs on a thread of autograd's.
-    is_its_thread = recorder.device_clock.thread == threading.get_ident()
-    if not is_its_thread and (clock.open.outer is None or _graph_task() == -1):
-        return None
+    clock = session.recorder.phases
     if not clock.times_collections:
         clock.time_collections()
     phase = clock.enter(name)
     return None if phase is None else partial(clock.leave, phase)
+
+
+def _step_waits_for_this_thread(session: Session) -> bool:
+    """On an accelerator, a backward pass runs on a thread of autograd's."""
+    recorder = session.recorder
+    if recorder.device_clock.thread == threading.get_ident():
+        return True
+    return recorder.phases.open.outer is not None and _graph_task() != -1
 
 
 def begin(name: str) -> End:
@@ -74,6 +78,8 @@ def times_a_wait_on(stream: object = None) -> bool:
     """A wait of another stream than the step's runs beside the compute, and costs nothing."""
     session = Session.reporting
     if session is None or not session.recorder.phases.times_a_wait:
+        return False
+    if not _step_waits_for_this_thread(session):  # any other must not call CUDA
         return False
     clock = session.recorder.device_clock
     return stream is None if clock.stream is None else clock.is_its_stream(stream)
