@@ -1,8 +1,11 @@
 """Real daemons, trainers and Prometheus servers, all on loopback."""
 
+import contextlib
 import http.client
+import itertools
 import json
 import os
+import random
 import re
 import shutil
 import socket
@@ -40,9 +43,21 @@ def contents(folder):
     return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
 
+def _ports_of_this_worker():
+    """The kernel gives ports from 32768 up to any new socket, so such a port does not stay free."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ports = range(20000 + worker, 32768, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")))
+    return itertools.cycle(random.Random(os.getpid()).sample(ports, len(ports)))
+
+
+_PORTS = _ports_of_this_worker()
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    for port in itertools.islice(_PORTS, 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("100 ports in a row are in use")
 
 
 def environment(*extra, **variables):
