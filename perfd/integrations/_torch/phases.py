@@ -1,6 +1,5 @@
 """Tells the run that reports now which phase the training thread is in."""
 
-import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -60,7 +59,7 @@ def enter(name: str) -> End | None:
 def _step_waits_for_this_thread(session: Session) -> bool:
     """On an accelerator, a backward pass runs on a thread of autograd's."""
     recorder = session.recorder
-    if recorder.device_clock.thread == threading.get_ident():
+    if recorder.device_clock.is_on_its_thread:
         return True
     return recorder.phases.open.outer is not None and _graph_task() != -1
 
