@@ -3,7 +3,7 @@ ARG BASE=python:3.12-slim
 
 FROM ${BASE} AS build
 WORKDIR /source
-COPY pyproject.toml README.md ./
+COPY pyproject.toml setup.py README.md ./
 COPY grafana grafana
 COPY perfd perfd
 RUN python -m venv --without-pip /opt/perfd \

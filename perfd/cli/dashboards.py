@@ -8,7 +8,9 @@ from perfd.cli._messages import CommandError, say
 
 GRAFANA_URL = "http://localhost:3000"  # in the links of the bundled rules
 
-_BUNDLE = Path(__file__).parents[1] / "grafana"
+_PACKAGE = Path(__file__).parents[1]
+# A wheel has grafana/ inside the package. A checkout has it beside the package.
+_BUNDLE = (_PACKAGE if (_PACKAGE / "grafana").is_dir() else _PACKAGE.parent) / "grafana"
 _PLAIN, _WITH_RULES = "dashboards", "dashboards-with-rules"
 
 
@@ -50,8 +52,8 @@ def main(arguments: argparse.Namespace) -> int:
     bundle = _bundle(use_rules=arguments.use_rules, grafana_url=url)
     if not bundle:
         raise CommandError(
-            "this perfd was built without its dashboards: install it from a checkout in which "
-            "perfd/grafana is a symbolic link",
+            "this copy of perfd has no dashboards: install perfd again from a complete checkout, "
+            "which has the grafana/ folder",
             exit_code=1,
         )
     files = {folder / path: content for path, content in bundle.items()}
