@@ -12,7 +12,7 @@ spec:
   terminationGracePeriodSeconds: 60
   initContainers:
     - name: perfd
-      image: YOUR_REGISTRY/perfd:0.1.0
+      image: YOUR_REGISTRY/perfd:0.2.0
       restartPolicy: Always # this makes it a sidecar, which ends with the trainer
       ports:
         - { name: perfd, containerPort: 9473 }

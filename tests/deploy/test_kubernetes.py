@@ -126,7 +126,13 @@ def accept(cluster, manifests):
 def test_the_chart_is_clean_and_of_this_version(everything):
     for flags in ([], [everything]):
         succeed("helm", "lint", "--strict", CHART, IMAGE, *flags)
-    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == perfd.__version__
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    assert chart["version"] == chart["appVersion"] == perfd.__version__
+
+
+def test_the_example_pods_name_the_image_of_this_version():
+    pods = "".join(path.read_text() for path in (ROOT / "deploy/kubernetes").iterdir())
+    assert set(re.findall(r"image: \S+/perfd:(\S+)", pods)) == {perfd.__version__}
 
 
 def test_the_api_server_accepts_every_manifest_and_not_a_wrong_one(cluster, everything):
@@ -246,7 +252,8 @@ def test_the_alerts_links_point_to_the_given_grafana(copy):
 
 
 def test_the_defaults_render_as_released_also_when_an_upgrade_reuses_old_values(cluster, copy):
-    released = by_name((RELEASED / "daemonset-12d2d85.yaml").read_text())
+    frozen = (RELEASED / "daemonset-12d2d85.yaml").read_text()
+    released = by_name(frozen.replace("/perfd:0.1.0", f"/perfd:{perfd.__version__}"))
     assert pod_of(by_name(render())) == pod_of(released)
     shutil.copy(RELEASED / "chart-values-12d2d85.yaml", copy / "values.yaml")
     parts = ("podMonitor", "prometheusRule", "rulesConfigMap", "dashboards")
