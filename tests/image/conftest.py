@@ -19,9 +19,34 @@ def words(variable):
     return shlex.split(os.environ.get(variable, ""))
 
 
+def why_unusable(engine, timeout):
+    """None if the engine answers. A client may be installed where no engine runs."""
+    if not shutil.which(engine):
+        return f"{engine} is not installed"
+    try:
+        result = run([engine, "info"], timeout=timeout)
+    except subprocess.TimeoutExpired:
+        return f"`{engine} info` did not answer within {timeout} s"
+    if result.returncode:
+        return f"`{engine} info` failed: {(result.stderr or result.stdout).strip()}"
+    return None
+
+
+def choose_engine(timeout=30):
+    """The command in ENGINE, or else the first of docker and podman that answers."""
+    if command := words("ENGINE"):
+        return command
+    lines = ["No container engine answers. Start one, or set ENGINE to its command."]
+    for engine in ("docker", "podman"):
+        if not (reason := why_unusable(engine, timeout)):
+            return [engine]
+        lines.append(f"- {reason}")
+    pytest.fail("\n".join(lines), pytrace=False)
+
+
 class Engine:
     def __init__(self):
-        self.command = words("ENGINE") or ["docker" if shutil.which("docker") else "podman"]
+        self.command = choose_engine()
         self.base = (
             os.environ.get("BASE")
             or re.search(r"^ARG BASE=(\S+)", (ROOT / "Dockerfile").read_text(), re.M)[1]
