@@ -18,9 +18,21 @@ CHART := deploy/helm/perfd
 .PHONY: demo test test-gpu test-image test-trainers sweep bench bench-findings lint docs \
   dashboards chart-files preview screenshots clean
 
-demo: $(VENV)/installed
-	@ranks=$$($(BIN)/python -c 'import torch; print(torch.cuda.device_count() or 2)'); set -x; \
-	OMP_NUM_THREADS=1 perfd run -- torchrun --standalone --nproc-per-node $$ranks examples/train_gpt.py
+# A CPU has no datasheet peak, so the demo measures one. A GPU keeps the peak that perfd knows.
+DEMO_SCRIPT ?= examples/train_gpt.py
+DEMO := PERFD_RUN=demo perfd run --peaks build/cpu.toml -- python $(DEMO_SCRIPT)
+demo: $(VENV)/demo-installed
+	@printf '\n== Measuring the peak of the CPU\n'
+	@mkdir -p build
+	perfd calibrate --device cpu --precision fp32 > build/cpu.toml
+	@printf '\n== Training a small GPT for about half a minute\n'
+	$(DEMO)
+	@printf '%s\n' '' \
+	  '== Next: add loader workers, and compare the two runs' \
+	  '  source $(VENV)/bin/activate' \
+	  '  $(DEMO) --workers 2' \
+	  '  perfd compare demo demo' \
+	  'Then try your own script: see docs/getting-started.md.'
 
 test: $(VENV)/installed $(if $(shell command -v npm),$(WEB)/node_modules/.package-lock.json)
 	@sh tests/support/get-prometheus.sh $(BIN)
@@ -98,8 +110,16 @@ $(TRAINERS)/%/installed: tests/trainers/requirements/%.txt
 	$(@D)/bin/pip install --quiet --requirement $<
 	touch $@
 
+$(VENV)/demo-installed: pyproject.toml
+	@printf '== Installing PyTorch in $(VENV). With CUDA, it is several GB\n'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install $(TORCH)
+	@printf '\n== Installing perfd\n'
+	$(BIN)/pip install --editable '.[torch]'
+	@touch $@
+
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet $(TORCH)
 	$(BIN)/pip install --quiet --editable '.[dev,torch]'
-	touch $@
+	touch $@ $(VENV)/demo-installed

@@ -1,17 +1,16 @@
 """The example GPT under torchrun, a real daemon and a real Prometheus."""
 
 import json
-import runpy
 
 import torch
 from pytest import approx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from tests.e2e.trainers import reporting_gpt
 from tests.support.processes import ROOT, run, torchrun, wait_for
 from tests.support.prometheus import Prometheus
 
-EXAMPLE = ROOT / "examples/train_gpt.py"
 PEAK_TFLOPS = 0.5  # above any one CPU thread's
 MFU = """
     sum by (run) (increase(perfd_local_model_flops_total[10m]))
@@ -23,9 +22,8 @@ def test_prometheus_holds_the_tokens_and_the_mfu_that_the_trainer_counted(serve,
     daemon = serve()
     with Prometheus(tmp_path, daemon.address) as prometheus:
         wait_for(lambda: prometheus.query("up") == [1], seconds=60)
-        env = {"PERFD_URL": daemon.url, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": 1}
-        flags = ("--seconds", 12, "--peak-tflops", PEAK_TFLOPS, "--record", tmp_path)
-        result = run(torchrun(EXAMPLE, *flags), env, timeout=300)
+        env = {"PERFD_URL": daemon.url, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": ROOT}
+        result = run(torchrun(reporting_gpt.__file__, 12, PEAK_TFLOPS, tmp_path), env, timeout=300)
         assert result.returncode == 0, result.stderr
         assert "perfd:" not in result.stderr
         wait_for(lambda: prometheus.query('perfd_run_state{state="finished"}') == [1])
@@ -48,13 +46,12 @@ def test_prometheus_holds_the_tokens_and_the_mfu_that_the_trainer_counted(serve,
     assert ranks[0]["loss"] < 4  # guessing among 256 bytes gives 5.5
 
 
-def test_the_examples_flops_are_those_that_torch_counts():
-    example = runpy.run_path(str(EXAMPLE))
+def test_the_trainers_flops_are_those_that_torch_counts():
     layers, width, length, batch = 2, 128, 32, 3
-    model = example["GPT"](layers, width, length)
+    model = reporting_gpt.GPT(layers, width, length)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         model(torch.zeros(batch, length, dtype=torch.long)).sum().backward()
     # The counter charges attention in full, and the causal convention leaves out half of that.
     attention = counter.get_flop_counts()["Global"][torch.ops.aten.bmm]
     expected = counter.get_total_flops() - attention // 2
-    assert batch * length * example["flops_per_token"](layers, width, length) == expected
+    assert batch * length * reporting_gpt.flops_per_token(layers, width, length) == expected
