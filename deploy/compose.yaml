@@ -1,7 +1,7 @@
 # perfd, Prometheus, Alertmanager and Grafana on one machine. Grafana is then at http://localhost:3000.
 #
 #   docker compose up                       on a Linux machine with NVIDIA GPUs
-#   docker compose --profile simulate up    on any machine, with an invented cluster
+#   docker compose --profile simulate up    on any machine, with a simulated cluster
 name: perfd
 
 x-perfd: &perfd
@@ -21,7 +21,7 @@ x-grafana: &grafana
   ports: ["127.0.0.1:${GRAFANA_PORT:-3000}:3000"]
   environment:
     PERFD_PROMETHEUS_URL: http://prometheus:9090
-    GF_AUTH_ANONYMOUS_ENABLED: "true" # to view; the port is open to this machine alone
+    GF_AUTH_ANONYMOUS_ENABLED: "true" # view without a login. Only this machine can reach the port
     GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/perfd/dashboards/perfd-fleet.json
 
 services:
@@ -67,7 +67,7 @@ services:
     depends_on:
       simulator-history: { condition: service_completed_successfully }
 
-  # It has storage of its own, in memory, so that invented runs never mix with real ones.
+  # This Prometheus has its own storage, in memory, so that simulated runs never mix with real ones.
   simulator-prometheus:
     <<: *prometheus
     profiles: [simulate]

@@ -1,5 +1,5 @@
 #!/bin/sh
-# `docker run perfd [FLAGS]` is `perfd serve [FLAGS]`. Any other command of perfd can be named.
+# `docker run perfd [FLAGS]` runs `perfd serve [FLAGS]`. You can also name any other perfd command.
 case "${1-}" in
   --version) ;;
   "" | -*) set -- serve "$@" ;;

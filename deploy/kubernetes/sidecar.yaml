@@ -1,5 +1,6 @@
-# perfd inside the trainer's pod, for those who may not run a DaemonSet. The two share loopback,
-# so there is no URL or token to set. It needs Kubernetes 1.29 or later.
+# perfd inside the trainer's pod. Use this if you are not allowed to run a DaemonSet.
+# The two containers share loopback, so there is no URL or token to set.
+# This needs Kubernetes 1.29 or later.
 apiVersion: v1
 kind: Pod
 metadata:
@@ -19,7 +20,7 @@ spec:
       env:
         - { name: PERFD_MAX_MEMORY, value: 256Mi } # keep it equal to the limit below
       lifecycle:
-        # Stay for Prometheus to see how the run ended. A run that just vanishes raises an alert.
+        # Wait until Prometheus has scraped how the run ended. A run that disappears raises an alert.
         preStop: { exec: { command: [sleep, "45"] } }
       resources:
         requests: { cpu: 20m, memory: 96Mi }

@@ -17,7 +17,7 @@ spec:
         - name: PERFD_URL
           value: http://$(HOST_IP):9473 # on IPv6: http://[$(HOST_IP)]:9473
         - name: PERFD_TOKEN
-          # Optional, so that a missing Secret costs the metrics and not the training.
+          # The Secret is optional. If it is missing, the training still runs, without metrics.
           valueFrom: { secretKeyRef: { name: perfd-token, key: token, optional: true } }
         - name: PERFD_RUN # the same on every pod of a job, and across its restarts
           value: llama-8b

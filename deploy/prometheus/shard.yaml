@@ -1,5 +1,6 @@
 # One of several Prometheus shards. Each scrapes a part of the nodes, and writes to one
-# VictoriaMetrics. Load no rules here: a shard sees only a part of a run. docs/performance.md has the rest.
+# VictoriaMetrics. Load no rules here: a shard sees only a part of a run.
+# See docs/performance.md.
 global:
   scrape_interval: 15s
 scrape_configs:

@@ -1,9 +1,9 @@
 #!/bin/bash
-# A training job that brings a daemon to each of its nodes, with no need for root:
+# A training job that starts a daemon on each of its nodes. It does not need root:
 #
 #   sbatch train.sbatch train.py [ARGUMENTS]
 #
-# Where the nodes run perfd already, a job needs only PERFD_RUN, `cpus` and the last srun.
+# If the nodes already run perfd, a job needs only PERFD_RUN, `cpus` and the last srun.
 #SBATCH --job-name=train
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
@@ -12,7 +12,7 @@
 #SBATCH --cpus-per-task=32
 set -u
 
-export PERFD_RUN=$SLURM_JOB_NAME-$SLURM_JOB_ID # a requeue keeps it
+export PERFD_RUN=$SLURM_JOB_NAME-$SLURM_JOB_ID # a requeued job keeps this name
 port=$((20000 + SLURM_JOB_ID % 5000))          # jobs may share a node
 export PERFD_URL=http://127.0.0.1:$port
 cpus=--cpus-per-task=$SLURM_CPUS_PER_TASK      # Slurm 22.05 and 23.02 do not pass it on to srun
@@ -36,6 +36,6 @@ srun --overlap "$cpus" perfd run --no-forward-signals -- \
   --rdzv-backend c10d --rdzv-endpoint "${nodes[0]}:$((port + 5000))" --rdzv-id "$SLURM_JOB_ID" "$@"
 status=$?
 
-# Stay for Prometheus to see how the run ended. A run that just vanishes raises an alert.
+# Wait until Prometheus has scraped how the run ended. A run that disappears raises an alert.
 sleep 20
 exit $status

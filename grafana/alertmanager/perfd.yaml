@@ -1,5 +1,5 @@
 # Alertmanager configuration for perfd: one fault sends one notification. docs/alerts.md explains it.
-# It sends nothing until you give the receiver a place to send to.
+# It sends nothing until you add a destination, such as Slack, to the receiver `on-call`.
 receivers:
   - name: on-call
     # slack_configs:
@@ -14,13 +14,13 @@ receivers:
 route:
   receiver: on-call
   group_by: [alertname] # for a fault outside any run, such as a bad driver on many nodes
-  # The alerts of one fault start up to two evaluations apart. These times are no multiples of the
+  # The alerts of one fault start up to two evaluations apart. These times are not multiples of the
   # rules' 30 s, so that a notification does not go out in the middle of an evaluation.
   group_wait: 65s
   group_interval: 67s
   repeat_interval: 4h
   routes:
-    # PerfdRunStopped or PerfdGpuFaulty always follows these.
+    # PerfdRunStopped or PerfdGpuFaulty always follows these alerts, so they send nothing themselves.
     - matchers:
         - alertname =~ "PerfdRunStalled|PerfdRunDown|PerfdRankHung|PerfdGpuLost|PerfdGpuXid|PerfdGpuEccErrors|PerfdGpuRemapFailed"
       receiver: nobody
@@ -36,13 +36,13 @@ route:
       group_by: [run]
 
 inhibit_rules:
-  # PerfdRunStopped lasts through a stall, a failure and what follows from them.
+  # PerfdRunStopped replaces the alerts for a stall, a failure and their effects.
   - source_matchers: [alertname = PerfdRunStopped]
     target_matchers:
       - alertname =~ "PerfdRunStalled|PerfdRunDown|PerfdRunSilent|PerfdRankHung|PerfdRanksMissing|PerfdMfuDrop|PerfdSlowdown|PerfdBottleneck"
     equal: [run]
 
-  # PerfdGpuFaulty stands for each sign of one broken GPU, and for the run that it has stopped.
+  # PerfdGpuFaulty replaces the other alerts for a broken GPU, and for the run that the GPU stopped.
   - source_matchers: [alertname = PerfdGpuFaulty]
     target_matchers:
       - alertname =~ "PerfdGpuLost|PerfdGpuXid|PerfdGpuEccErrors|PerfdGpuRemapPending|PerfdGpuRemapFailed"
@@ -63,7 +63,7 @@ inhibit_rules:
     target_matchers: [alertname = PerfdBottleneck]
     equal: [run]
 
-  # Without its daemon, a node's ranks are missing. Without NVML, its GPUs are.
+  # If a daemon is down, its ranks are missing too. If NVML is stuck, the GPUs are missing too.
   - source_matchers: [alertname = PerfdDaemonDown]
     target_matchers: [alertname = PerfdRanksMissing]
     equal: [instance]

@@ -14,7 +14,8 @@ groups:
             )
           )
 
-      # Above 1, two jobs share the name, or a daemon is scraped twice.
+      # The share of the run's devices that report. Above 1, two jobs use the same run name,
+      # or a daemon is scraped twice.
       - record: run:perfd_coverage:ratio
         expr: |
           sum by (run) (perfd_local_devices) / run:perfd_world:devices
@@ -33,7 +34,7 @@ groups:
             / (sum by (run) (perfd_local_devices and perfd_run_tokens_per_second) > 0)
           unless run:perfd_coverage:ratio > 1
 
-      # Present while every device of the run is on a daemon that sees no trouble.
+      # A run is whole while each of its devices reports to a daemon that sees no failure or stall.
       - record: run:perfd_whole:info
         expr: |
           group by (run) (
@@ -43,7 +44,8 @@ groups:
             ) >= run:perfd_world:devices
           )
 
-      # A daemon whose trouble is an earlier attempt's: the run is whole on daemons that came later.
+      # A daemon whose failure or stall belongs to an earlier attempt. The run is whole on other daemons,
+      # where it started later.
       - record: instance_run:perfd_abandoned:info
         expr: |
           group without (state) (perfd_run_state{state=~"failed|silent|stalled"} == 1)
@@ -97,16 +99,17 @@ groups:
           unless on (run) (last_over_time(perfd_local_devices[5m]) > 0 unless perfd_local_devices)
           unless on (run) last_over_time(ALERTS{alertname="PerfdRunStalled", alertstate="firing"}[2m])
 
-      # The state, but only when it says whether the run lives. Once a failed rank has expired, the
-      # peers that stalled or exited after it must not pass for a recovery. Nor must a new start.
+      # The state, but only when it shows whether the run is alive. After a failed rank has expired, the
+      # ranks that stalled or exited after it must not count as a recovery. A new start must not either.
       - record: run:perfd_decisive_state:code
         expr: |
           (run:perfd_state:code <= 2 unless run:perfd_silent_together:info)
           or run:perfd_state:code == 6
           or (run:perfd_state:code >= 7 and run:perfd_whole:info)
 
-      # A pause that one node marks is a stall or a long step on the others. So pauses are those of
-      # the daemon with the most, stalls those that all see, and the rest is a mean by peak.
+      # If only one node calls pause(), the other nodes see a stall or a long step. So this rule takes
+      # the largest pause share of any daemon, and the smallest stall share. The other shares are means,
+      # weighted by peak FLOP/s.
       - record: run_use:perfd_peak_used:ratio
         expr: |
           max by (run, use) (
@@ -133,8 +136,8 @@ groups:
             )
           ) unless on (run) run:perfd_coverage:ratio > 1
 
-      # To a daemon, a wait for a slower rank on another node looks like communication. So that is
-      # the least that any daemon has, and waiting is what the other causes leave.
+      # To a daemon, a wait for a slower rank on another node looks like communication. So communication
+      # is the smallest share that any daemon reports. Waiting is what remains after the other causes.
       - record: run_cause:perfd_unused_known:ratio
         expr: |
           min by (run, cause) (
@@ -177,7 +180,7 @@ groups:
             and ignoring (cause) perfd_local_devices > 0
           ) < on (run) group_left () count by (run) (perfd_local_devices > 0)
 
-      # The lowest is that of the daemon that knows of every pause.
+      # The daemon that knows of every pause has the lowest goodput, so this takes the minimum.
       - record: run:perfd_goodput:ratio
         expr: |
           min by (run) (perfd_run_goodput_ratio and perfd_local_devices > 0)
@@ -245,7 +248,8 @@ groups:
           )
           unless run_rank:perfd_more_time:ratio ^ 2 < run_rank:perfd_more_work:ratio
 
-      # Its peers must really wait for it. A rank with more work may need more time for it.
+      # A rank's host is slow only if its peers really wait for it.
+      # A rank with more work may need more time for it.
       - record: run_rank:perfd_slow_host:ratio
         expr: |
           run_rank:perfd_host:ratio >= on (run, pipeline_stage) group_left () (
@@ -318,8 +322,8 @@ groups:
             )
           )
 
-      # In a stall, the ranks that are gone or silent. Failing those, a minority that is behind.
-      # A node that the run went on without is no cause.
+      # In a stall, the ranks that are gone or silent. If there are none, a minority that is behind.
+      # A node does not count if the run continued without it.
       - record: run_rank:perfd_hung:info
         expr: |
           (
@@ -417,7 +421,8 @@ groups:
             perfd_run_finding{kind="failed_rank", rank!=""} unless on (run) run:perfd_whole:info
           )
 
-      # Their processes: the live one, or else the newest. Without rank series, only the daemon is known.
+      # The process of each such rank: the live one, or else the newest.
+      # Without rank series, only the daemon is known.
       - record: run_rank:perfd_suspect_process:info
         expr: |
           1 + 0 * topk by (run, rank) (1, max by (run, rank, host, instance, uuid) (
@@ -473,11 +478,11 @@ groups:
             "problem", "PerfdNoGpus", "", ""
           )
 
-      # The same for GPUs.
+      # What the alerts about GPUs look for.
       # - A GPU is also lost if the driver no longer counts it. One that was replaced leaves no index unused.
       # - The flags for heat come and go while a GPU sits at its limit.
-      # - An Xid goes by its time, because increase() misses the event that a counter appears with.
-      # - The count of ECC errors goes back to 0 with the reset that it calls for.
+      # - The rule uses the time of an Xid, because increase() misses the first event of a new counter.
+      # - The count of ECC errors goes back to 0 when the GPU is reset.
       - record: instance_gpu_problem:perfd_gpu:info
         expr: |
           label_replace(
@@ -542,7 +547,7 @@ groups:
         annotations:
           summary: "perfd on {{ $labels.instance }} does not answer"
           description: >-
-            The node is down, or only its daemon. If a run has stopped too, PerfdRunStopped says so.
+            Either the node or its daemon is down. If a run has stopped too, PerfdRunStopped also fires.
             Check the node first, and then the daemon's log.
           dashboard_url: "http://localhost:3000/d/perfd-node?var-instance={{ $labels.instance | urlquery }}"
           runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=83409"
@@ -556,8 +561,8 @@ groups:
         annotations:
           summary: "NVML on {{ $labels.instance }} is stuck or failing"
           description: >-
-            There are no GPU readings. The daemon's /healthz has the cause. Try nvidia-smi, and look
-            for Xid errors in the kernel's log.
+            The daemon gets no GPU readings. Its /healthz shows the cause. Try nvidia-smi, and look for
+            Xid errors in the kernel log.
           dashboard_url: "http://localhost:3000/d/perfd-node?var-instance={{ $labels.instance | urlquery }}"
           runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=24276"
 
@@ -570,7 +575,7 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has GPUs, but perfd sees none"
           description: >-
-            No alert can fire for these GPUs. The daemon's /healthz has the cause. Check the driver, and
+            No alert can fire for these GPUs. The daemon's /healthz shows the cause. Check the driver, and
             give the daemon's container access to the GPUs.
           dashboard_url: "http://localhost:3000/d/perfd-node?var-instance={{ $labels.instance | urlquery }}"
           runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=26820"
@@ -596,8 +601,8 @@ groups:
           description: >-
             {{ if eq $labels.reason "denied" }}A trainer has no token or a wrong one, or is outside
             --allow-from.{{ else if eq $labels.reason "invalid" }}A trainer sends snapshots that are not
-            valid.{{ else }}The daemon has reached this limit.{{ end }} A refused trainer goes on, but
-            perfd does not see it. Its log has the details.
+            valid.{{ else }}The daemon has reached this limit.{{ end }} A refused trainer keeps training,
+            but perfd has no data on it. The trainer's log has the details.
           dashboard_url: "http://localhost:3000/d/perfd-node?var-instance={{ $labels.instance | urlquery }}"
           runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=73359"
 
@@ -610,7 +615,8 @@ groups:
         annotations:
           summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} is lost{{ with $labels.run }} (run {{ . }}){{ end }}"
           description: >-
-            It no longer answers the driver. Drain the node, and look for Xid errors in the kernel's log.
+            The GPU no longer answers the driver. Drain the node, and look for Xid errors in the kernel
+            log.
           dashboard_url: "http://localhost:3000/d/perfd-node?var-instance={{ $labels.instance | urlquery }}"
           runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=12242"
 
@@ -623,7 +629,8 @@ groups:
         annotations:
           summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} is slowed by heat{{ with $labels.run }} (run {{ . }}){{ end }}"
           description: >-
-            Every rank of its run waits for it. Check its cooling, or move the run off this node.
+            All ranks of the run wait for this GPU. Check the GPU's cooling, or move the run off this
+            node.
           dashboard_url: "http://localhost:3000/d/perfd-node?var-instance={{ $labels.instance | urlquery }}"
           runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=11375"
 
@@ -635,7 +642,7 @@ groups:
         annotations:
           summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} had Xid {{ $labels.xid }}{{ with $labels.run }} (run {{ . }}){{ end }}"
           description: >-
-            This code is a fault of the hardware. Drain the node, and read its kernel's log.
+            This Xid code means a hardware fault. Drain the node, and read its kernel log.
           dashboard_url: "http://localhost:3000/d/perfd-node?var-instance={{ $labels.instance | urlquery }}"
           runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=56311"
 
@@ -647,7 +654,8 @@ groups:
         annotations:
           summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} has uncorrectable memory errors{{ with $labels.run }} (run {{ . }}){{ end }}"
           description: >-
-            Its results since the error may be wrong. Go back to a checkpoint, and reset the GPU.
+            The GPU's results since the error may be wrong. Go back to an earlier checkpoint, and reset
+            the GPU.
           dashboard_url: "http://localhost:3000/d/perfd-node?var-instance={{ $labels.instance | urlquery }}"
           runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=33727"
 
@@ -659,7 +667,8 @@ groups:
         annotations:
           summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} needs a reset{{ with $labels.run }} (run {{ . }}){{ end }}"
           description: >-
-            The reset replaces a bad part of its memory. Drain the node, stop perfd, and reset the GPU.
+            A reset replaces a bad part of the GPU's memory. Drain the node, stop perfd, and reset the
+            GPU.
           dashboard_url: "http://localhost:3000/d/perfd-node?var-instance={{ $labels.instance | urlquery }}"
           runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=83973"
 
@@ -669,14 +678,14 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} could not remap a bad row{{ with $labels.run }} (run {{ . }}){{ end }}"
+          summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} could not remap a bad memory row{{ with $labels.run }} (run {{ . }}){{ end }}"
           description: >-
-            Its memory cannot be repaired. Take the GPU out of service.
+            The GPU's memory cannot be repaired. Take the GPU out of service.
           dashboard_url: "http://localhost:3000/d/perfd-node?var-instance={{ $labels.instance | urlquery }}"
           runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=78514"
 
-      # One broken GPU raises several of the alerts above, at different times. This one lasts through all,
-      # and for as long as the run that it has stopped is down.
+      # One broken GPU raises several of the alerts above, at different times. This alert fires while
+      # any of them does. It also keeps firing while the run that the GPU stopped is down.
       - alert: PerfdGpuFaulty
         expr: |
           group without (alertname, alertstate, severity, xid, kind) (ALERTS{alertname=~"PerfdGpuLost|PerfdGpuXid|PerfdGpuEccErrors|PerfdGpuRemapFailed", alertstate="firing"})
@@ -693,17 +702,18 @@ groups:
           summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} has a hardware fault{{ with $labels.run }} (run {{ . }}){{ end }}"
           description: >-
             {{ range printf "instance_gpu_problem:perfd_gpu:info{instance=%q,gpu=%q}" $labels.instance $labels.gpu | query }}{{
-            if eq .Labels.problem "PerfdGpuLost" }}It no longer answers the driver. {{
-            else if eq .Labels.problem "PerfdGpuXid" }}It had Xid {{ .Labels.xid }}. {{
-            else if eq .Labels.problem "PerfdGpuEccErrors" }}It has uncorrectable memory errors, so its results may be wrong. {{
-            else if eq .Labels.problem "PerfdGpuRemapFailed" }}Its memory cannot be repaired. {{ end }}{{ end }}Drain
-            the node. Check whether its run has stopped, and restart that on other GPUs.
+            if eq .Labels.problem "PerfdGpuLost" }}The GPU no longer answers the driver. {{
+            else if eq .Labels.problem "PerfdGpuXid" }}The GPU had Xid {{ .Labels.xid }}. {{
+            else if eq .Labels.problem "PerfdGpuEccErrors" }}The GPU has uncorrectable memory errors, so its results may be wrong. {{
+            else if eq .Labels.problem "PerfdGpuRemapFailed" }}The GPU's memory cannot be repaired. {{ end }}{{ end }}Drain
+            the node. If the run on this GPU has stopped, restart the job on other GPUs.
           dashboard_url: "http://localhost:3000/d/perfd-node?var-instance={{ $labels.instance | urlquery }}"
           runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=10291"
 
-      # The second half is a run whose series ended in mid-flight, as when its only node dies. It waits
-      # five minutes more, for a daemon that is only restarting, unless the run had stalled. A daemon that
-      # is cancelled with its job may show that for one scrape, which can fall between two evaluations.
+      # The second half finds a run whose series ended while it was active, as when its only node dies.
+      # The rule then waits five more minutes, in case the daemon is only restarting. It does not wait if
+      # the run had stalled. A daemon that is cancelled with its job may show that for only one scrape,
+      # which can fall between two evaluations.
       - record: run:perfd_down:code
         expr: |
           last_over_time(run:perfd_decisive_state:code[1h]) <= 2
@@ -723,8 +733,9 @@ groups:
             )
           )
 
-      # After a pause that one node marked, the other nodes read stalled until the next step ends.
-      # They do so too while one node prepares the data. The last part holds on until PerfdRunDown fires.
+      # If only one node calls pause(), the other nodes show as stalled until the next step ends.
+      # The same happens while one node prepares the data.
+      # The last part keeps this alert firing until PerfdRunDown fires.
       - alert: PerfdRunStalled
         expr: |
           (
@@ -746,8 +757,8 @@ groups:
         annotations:
           summary: "Run {{ $labels.run }} has stopped stepping"
           description: >-
-            Its processes are alive and hold their GPUs, but report no step. Run `perfd stacks` to see
-            where each rank is.
+            The run's processes are alive and hold their GPUs, but they report no steps. Run `perfd
+            stacks` to see where each rank is.
           dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
           runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=98230"
 
@@ -760,8 +771,8 @@ groups:
         annotations:
           summary: "Run {{ $labels.run }} has {{ if eq $value 1.0 }}failed{{ else }}gone silent{{ end }}"
           description: >-
-            A process failed, some ranks died before the others, or a node is lost. This clears when
-            the run steps again under the same name, or an hour after its last series.
+            A process failed, some ranks died before the others, or a node is lost. This alert clears when
+            the run makes steps again under the same name, or an hour after the run's last data.
           dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
           runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=49002"
 
@@ -778,8 +789,9 @@ groups:
         annotations:
           summary: "All ranks of run {{ $labels.run }} have stopped together"
           description: >-
-            The job was cancelled or killed. If nobody cancelled it, read its log. This clears five
-            minutes after the run stopped. Under `perfd run`, a cancel raises no alert.
+            The job was cancelled or killed. If nobody cancelled it, read its log. This alert clears five
+            minutes after the run stopped. If you start a job with `perfd run`, cancelling it raises no
+            alert.
           dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
           runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=74760"
 
@@ -799,11 +811,12 @@ groups:
         annotations:
           summary: "Run {{ $labels.run }} keeps restarting"
           description: >-
-            It has started over three times in 15 minutes. Read the log of an attempt that failed.
+            The run has restarted at least three times in 15 minutes. Read the log of an attempt that
+            failed.
           dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
           runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=25821"
 
-      # Ranks that have ended well are not missing, nor are they once they expire during a last save.
+      # Ranks that have ended normally are not missing, even if they expire during a last checkpoint.
       # If the cause is a daemon that is down, `instance` names it.
       - alert: PerfdRanksMissing
         expr: |
@@ -829,8 +842,9 @@ groups:
         annotations:
           summary: "Only {{ $value | humanizePercentage }} of run {{ $labels.run }} reports to perfd"
           description: >-
-            Its figures are estimates from the ranks that report. A node or its daemon may be down, or
-            not scraped. A daemon may refuse the trainer. Or only some ranks call report().
+            The run's figures are estimated from the ranks that report. A node or its daemon may be down,
+            or Prometheus may not scrape it. A daemon may refuse the trainer. Or only some ranks may call
+            report().
           dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
           runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=49654"
 
@@ -848,13 +862,14 @@ groups:
         annotations:
           summary: "Two jobs report as run {{ $labels.run }}"
           description: >-
-            Its rates are withheld. Give each job its own PERFD_RUN, or end the processes that an
-            earlier attempt left behind. A daemon that is scraped twice looks the same.
+            perfd shows no rates for this run, because they would be wrong. Give each job its own
+            PERFD_RUN, or end the processes that an earlier attempt left behind. This alert also fires if
+            Prometheus scrapes a daemon twice.
           dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
           runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=98786"
 
-      # The best of ten minutes spent mostly running, so that neither a save nor a hang counts.
-      # A usual MFU above 1 was a miscount, and to fall from it is no drop.
+      # This takes the best MFU of ten minutes in which the run was mostly running. So a checkpoint or a
+      # hang does not count. A usual MFU above 1 was a wrong count, so a fall from there raises no alert.
       - alert: PerfdMfuDrop
         expr: |
           (
@@ -869,12 +884,12 @@ groups:
         annotations:
           summary: "Run {{ $labels.run }} is at {{ $value | humanizePercentage }} of its usual MFU"
           description: >-
-            It has been slower for ten minutes. Look for a hot or slow GPU, a slow loader, or a change
-            in the batches.
+            The run has been slower than usual for ten minutes. Look for a hot or slow GPU, a slow data
+            loader, or a change in the batches.
           dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
           runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=69394"
 
-      # This comes with the alert of the stall, and says where to look.
+      # This alert fires together with the alert for the stall, and says which rank to look at.
       - alert: PerfdRankHung
         expr: |
           group without (kind) (run_rank_kind:perfd_located:info{kind="hung_rank"})
@@ -886,7 +901,8 @@ groups:
         annotations:
           summary: "Rank {{ $labels.rank }} holds up run {{ $labels.run }} ({{ with $labels.gpu }}GPU {{ . }} on {{ $labels.instance }}{{ else }}{{ or $labels.host $labels.instance }}{{ end }})"
           description: >-
-            It stopped first or fell silent. Take its stack, and read its node's kernel log.
+            This rank stopped first, or it no longer reports. Run `perfd stacks` to see where it is, and
+            read its node's kernel log.
           dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
           runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=65505"
 
@@ -900,8 +916,8 @@ groups:
         annotations:
           summary: "Rank {{ $labels.rank }} of run {{ $labels.run }} computes slower than its peers ({{ with $labels.gpu }}GPU {{ . }} on {{ $labels.instance }}{{ else }}{{ or $labels.host $labels.instance }}{{ end }})"
           description: >-
-            It takes more time for each FLOP, and every rank waits for it. Check its GPU's clocks and
-            power limit, or replace its node.
+            This rank takes more time for each FLOP, and the other ranks wait for it. Check its GPU's
+            clocks and power limit, or replace its node.
           dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
           runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=34206"
 
@@ -933,12 +949,12 @@ groups:
         annotations:
           summary: "{{ with $labels.pipeline_stage }}Stage {{ . }}{{ else }}A stage{{ end }} holds up the pipeline of run {{ $labels.run }}"
           description: >-
-            It works longer in each step than the other stages, and they wait for it. Give it fewer
-            layers. If the stages have equal work, check its GPUs' clocks.
+            This stage works longer in each step than the other stages, and they wait for it. Give it
+            fewer layers. If the stages have equal work, check the clocks of this stage's GPUs.
           dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
           runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=42768"
 
-      # A bottleneck is a chance to save money, and no outage.
+      # A bottleneck is a chance to save money. It is not an outage.
       - alert: PerfdBottleneck
         expr: |
           run_cause:perfd_bottleneck:ratio * on (run) group_left (label_team, label_project, label_user, label_slurm_job, label_slurm_account, label_slurm_partition, label_k8s_namespace) run:perfd_owner:info
@@ -948,7 +964,7 @@ groups:
         annotations:
           summary: "Run {{ $labels.run }} spends {{ $value | humanizePercentage }} of its step time on {{ $labels.cause }}"
           description: >-
-            The finding in `perfd top` gives the MFU without this cause, and the usual fix.
+            Run `perfd top` to see the usual fix, and what the MFU would be without this cause.
           dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
           runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=77797"
 
@@ -962,7 +978,8 @@ groups:
         annotations:
           summary: "{{ with $labels.rank }}Rank {{ . }} of run{{ else }}Run{{ end }} {{ $labels.run }} waits for data{{ if $labels.rank }} ({{ with $labels.gpu }}GPU {{ . }} on {{ $labels.instance }}{{ else }}{{ or $labels.host $labels.instance }}{{ end }}){{ end }}"
           description: >-
-            For a tenth of its time or more. Check its loader's workers, its shard and its storage.
+            Waiting for data takes a tenth of the time or more. Check the data loader's
+            workers, the shard and the storage.
           dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
           runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=19089"
 
@@ -976,7 +993,8 @@ groups:
         annotations:
           summary: "Rank {{ $labels.rank }} of run {{ $labels.run }} is given more work than its peers ({{ with $labels.gpu }}GPU {{ . }} on {{ $labels.instance }}{{ else }}{{ or $labels.host $labels.instance }}{{ end }})"
           description: >-
-            They wait for it at every step. Shuffle across shards, or balance the batches by length.
+            The other ranks wait for this rank at every step. Shuffle across shards, or balance the
+            batches by length.
           dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
           runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=97083"
 
@@ -992,11 +1010,12 @@ groups:
         annotations:
           summary: "The GPU of rank {{ $labels.rank }} of run {{ $labels.run }} is throttled ({{ with $labels.gpu }}GPU {{ . }} on {{ $labels.instance }}{{ else }}{{ or $labels.host $labels.instance }}{{ end }})"
           description: >-
-            Its hardware holds its clocks down. Check its power supply, or move the run off its node.
+            The hardware has lowered this GPU's clocks. Check the GPU's power supply, or move the run off
+            this node.
           dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
           runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=6096"
 
-      # For what PerfdMfuDrop does not see: a smaller or slower fall, or a run without an MFU.
+      # This alert finds what PerfdMfuDrop misses: a smaller or slower fall, or a run without an MFU.
       - alert: PerfdSlowdown
         expr: |
           (
@@ -1009,8 +1028,8 @@ groups:
         annotations:
           summary: "Run {{ $labels.run }} is slower than it was"
           description: >-
-            Outside its pauses, it does clearly less than at its earlier pace. Look at its other
-            findings, and at its memory.
+            The run's throughput is clearly lower than before. Pauses are not counted. Look at the run's
+            other findings, and at its memory use.
           dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
           runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=49797"
 
@@ -1022,9 +1041,10 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "Rank {{ $labels.rank }} of run {{ $labels.run }} prepares its data ever more slowly ({{ with $labels.gpu }}GPU {{ . }} on {{ $labels.instance }}{{ else }}{{ or $labels.host $labels.instance }}{{ end }})"
+          summary: "Rank {{ $labels.rank }} of run {{ $labels.run }} prepares its data more slowly than before ({{ with $labels.gpu }}GPU {{ . }} on {{ $labels.instance }}{{ else }}{{ or $labels.host $labels.instance }}{{ end }})"
           description: >-
-            A stage such as tokenizing is at half its earlier rate or less. Look at its memory.
+            A stage such as tokenizing runs at half its earlier rate or less. Look at
+            this rank's memory use.
           dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
           runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=54883"
 
@@ -1041,8 +1061,8 @@ groups:
         annotations:
           summary: "Run {{ $labels.run }} has a device whose peak is unknown"
           description: >-
-            Its daemon gives no MFU. Add the device and precision to the daemon's --peaks file, or
-            set PERFD_PEAK_TFLOPS in the trainer.
+            The daemon cannot compute MFU without the device's peak FLOP/s. Add the device and precision
+            to the daemon's --peaks file, or set PERFD_PEAK_TFLOPS in the trainer.
           dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
           runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=14710"
 
@@ -1057,10 +1077,10 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "Run {{ $labels.run }} claims more FLOPs than its peak"
+          summary: "Run {{ $labels.run }} reports more FLOP/s than its peak"
           description: >-
-            Its counts or its peak are wrong. Check cumulative, shared_by, scope, devices and
-            precision in the trainer.
+            Either the run's FLOP counts or its peak FLOP/s are wrong. Check cumulative, shared_by, scope,
+            devices and precision in the trainer.
           dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
           runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=35083"
 
@@ -1120,7 +1140,8 @@ groups:
             "fault", "rank", "", ""
           )
 
-      # An attempt that was just starting is in trouble. A GPU that stopped an earlier one may not be why.
+      # A new attempt stopped just after its start. The GPU that stopped an earlier attempt may not be
+      # the cause.
       - record: run:perfd_stopped_again:info
         expr: |
           group by (run) (
@@ -1248,12 +1269,12 @@ groups:
         expr: |
           (sum by (run) (increase(perfd_local_model_flops_total[120s]))) / 120
 
-      # The same with padding and recomputation.
+      # Model FLOP/s, plus padding and recomputation.
       - record: run:perfd_hardware:flops
         expr: |
           (run:perfd_hardware_flops:increase2m) / 120
 
-      # The peak FLOP/s that those are divided by.
+      # The peak FLOP/s that MFU and HFU are divided by.
       - record: run:perfd_capacity:flops
         expr: |
           (sum by (run) (increase(perfd_local_capacity_flops_total[120s]))) / 120
@@ -1284,7 +1305,7 @@ groups:
           run_phase:perfd_seconds:increase2m{phase="communication"})) * on (run) group_left (cause)
           run_cause:perfd_computing:info)) / 120
 
-      # The devices that those are divided by.
+      # Devices that the run holds, without start-up.
       - record: run:perfd_after_startup:devices
         expr: |
           (sum by (run) (run_phase:perfd_seconds:increase2m{phase!=""} or
@@ -1533,7 +1554,7 @@ groups:
         expr: |
           sum by (run) (perfd_local_devices)
 
-      # Those of them that are making steps.
+      # Devices whose ranks are making steps.
       - record: run:perfd_training:devices
         expr: |
           sum by (run) (perfd_local_devices * ignoring (state) perfd_run_state{state="running"})

@@ -363,7 +363,7 @@ def test_the_example_trainer_finds_the_default_chart():
         ("image.tag=20250101", "tag"),
         ("podMonitr.enabled=true", "podMonitr"),
         ("peaks.X1.bf61=5", "bf61"),
-        ("token.existingSecret=x,token.value=y", "does not go with"),
+        ("token.existingSecret=x,token.value=y", "cannot be used together"),
         ("readToken.value=x", "need readToken.enabled"),
         ("readToken.enabled=true,readToken.value=x,token.value=x", "must differ"),
         ("readToken.enabled=true,readToken.existingSecret=x,token.existingSecret=x", "must differ"),

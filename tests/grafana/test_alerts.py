@@ -951,8 +951,8 @@ def a_broken_gpu_keeps_the_name_of_the_run_that_it_stopped(fleet):
     fleet.says(
         "PerfdGpuFaulty",
         "GPU 1 on node-b has a hardware fault (run job)",
-        "It has uncorrectable memory errors, so its results may be wrong. Drain the node. Check "
-        "whether its run has stopped, and restart that on other GPUs.",
+        "The GPU has uncorrectable memory errors, so its results may be wrong. Drain the node. "
+        "If the run on this GPU has stopped, restart the job on other GPUs.",
         **{"job": "perfd", "instance": "node-b", "gpu": "1", "uuid": RANK_3["uuid"], **USUAL},
     )
     fleet.expect(

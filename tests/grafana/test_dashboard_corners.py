@@ -58,7 +58,7 @@ def train(fleet, layout, minutes, status=None, **options):
 
 
 def total(page):
-    return page.number("That count is") == 0, page.number("Tokens trained")
+    return page.number("Token count is") == 0, page.number("Tokens trained")
 
 
 def test_one_attempt_on_one_daemon_is_exact_and_its_ranks_need_no_gpus(fleet, show):

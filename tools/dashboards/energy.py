@@ -2,7 +2,7 @@
 
 from tools.dashboards.panels import Line, chart, number
 
-_NEEDS = "It needs the ranks to report to a daemon on their own node."
+_NEEDS = "This needs each rank to report to the daemon on its own node."
 
 
 def of_the_run() -> list[object]:
@@ -12,7 +12,7 @@ def of_the_run() -> list[object]:
     return [
         number(
             "Energy in this range",
-            f"Its share of its GPUs' energy. {_NEEDS}",
+            f"The run's share of the energy that its GPUs used. {_NEEDS}",
             f"sum({joules}) / 3600",
             "watth",
             decimals=1,
@@ -21,7 +21,7 @@ def of_the_run() -> list[object]:
         ),
         number(
             "Tokens per joule",
-            f"Of its GPUs, since its first report. {_NEEDS}",
+            f"The run's tokens per joule of GPU energy, since its first report. {_NEEDS}",
             f"sum({per_joule} * {joules}) / (sum({joules} and {per_joule}) > 0)",
             "short",
             decimals=1,
@@ -30,7 +30,7 @@ def of_the_run() -> list[object]:
         ),
         chart(
             "Power",
-            f"Its share of its GPUs' draw. {_NEEDS}",
+            f"The run's share of the power that its GPUs draw. {_NEEDS}",
             "watt",
             Line(
                 "sum(rate(perfd_local_energy_joules_total[$__rate_interval]))",

@@ -16,9 +16,10 @@ _LOSSES = f"clamp_min({total('run_cause:perfd_recoverable:devices')}, 0)"
 _RECOVERABLE = f"sum by (run) ({_LOSSES}) {HOURS}"
 _PRICED = "* ($price + 0) > 0"  # without a price, there is no cost
 _ABOUT_RECOVERABLE = (
-    "Recoverable is the most that the usual fixes could save. It has stalls, checkpoints, "
-    "padding, garbage collection, compilation, and waits for data or slower ranks. It also has "
-    "any other phase that takes 20% of a step, and kernels that reach under 20% of the peak."
+    "Recoverable time is the most that the usual fixes could save. It includes stalls, "
+    "checkpoints, padding, garbage collection, compilation, and waits for data or slower ranks. "
+    "It also includes any other phase that takes 20% or more of a step, and kernels that reach "
+    "under 20% of the peak."
 )
 
 _ZERO_IF_SCRAPED = "0 * group(perfd_build_info)"
@@ -50,27 +51,28 @@ def _headlines() -> list[object]:
         ),
         number(
             "Hardware faults",
-            "The GPUs and nodes in the table Hardware that needs attention.",
+            "The number of GPUs and nodes in the table 'Hardware that needs attention'.",
             f"count(group by (instance, gpu) ({_HARDWARE})) or {_ZERO_IF_SCRAPED}",
             colours=panels.RED_IF_ANY,
         ),
         number(
             "Recoverable GPU-h",
-            f"GPU-hours in this time range. {_ABOUT_RECOVERABLE}",
+            f"The recoverable GPU-hours in this time range. {_ABOUT_RECOVERABLE}",
             recoverable,
             "short",
             decimals=1,
         ),
         number(
             "Recoverable cost",
-            "Those hours, times the price at the top of the page.",
+            "The recoverable GPU-hours, multiplied by the price at the top of the page.",
             f"{recoverable} {_PRICED}",
             "short",
             decimals=1,
         ),
         number(
             "MFU now",
-            "Of all runs together, weighted by their peaks. Runs above 100% are left out.",
+            "The MFU of all runs together, weighted by their peak FLOP/s. Runs above 100% are "
+            "left out.",
             f"sum({plausible} * {peaks}) / sum({peaks} and {plausible})",
             "percentunit",
             decimals=1,
@@ -82,7 +84,8 @@ def _headlines() -> list[object]:
         ),
         number(
             "GPUs idle",
-            "GPUs that have stayed under 5% utilization for five minutes, whoever owns them.",
+            "GPUs that have stayed under 5% utilization for five minutes. The filters at the top "
+            "do not apply.",
             f"count({_IDLE}) or 0 * group(perfd_gpu_utilization_ratio)",
         ),
         panels.source(promql.ANY_SIMULATED),
@@ -103,8 +106,8 @@ def _runs() -> object:
     return table(
         "Runs, by recoverable GPU-hours",
         f"Every run in this time range. {_ABOUT_RECOVERABLE} The main cause is the largest of "
-        f"these, if it takes 2% of the time. GPU-hours and the cost include start-up. "
-        f"{words.ABOUT_ENDS}",
+        "these, if it takes at least 2% of the run's time. GPU-hours and the cost include "
+        f"start-up. {words.ABOUT_ENDS}",
         Column("Run", label="run", opens="run", width=270),
         Column(
             "State", query=owned(promql.state_or_ending("$__range")), words=words.STATES, width=110
@@ -138,8 +141,9 @@ def _attention() -> list[object]:
     return [
         table(
             "Runs that need attention",
-            "Runs that have stopped, are slow, or whose numbers are in doubt. A run that has "
-            "failed or lost contact stays for an hour. Open a run to see who is at fault.",
+            "Runs that have stopped, are slow, or have figures that may be wrong. A run that has "
+            "failed or lost contact stays in this table for an hour. Open a run to see who is at "
+            "fault.",
             Column("Problem", label="kind", words=words.PROBLEMS, width=210),
             Column("Run", label="run", opens="run"),
             rows=[_or_none(problems, "kind")],
@@ -149,7 +153,8 @@ def _attention() -> list[object]:
         ),
         table(
             "Hardware that needs attention",
-            "What the alerts about nodes and GPUs look for, without their delays.",
+            "The problems that raise alerts about nodes and GPUs. This table shows a problem at "
+            "once, while its alert may wait a few minutes.",
             Column("Problem", label="problem", words=words.HARDWARE, width=210),
             Column("Node", label="instance", opens="node"),
             Column("GPU", label="gpu", width=70),
@@ -169,7 +174,7 @@ def _usage(title: str, column: str, label: str) -> object:
 
     return table(
         title,
-        "The runs of this time range, added up. Set a run's labels with PERFD_LABELS.",
+        "The total usage of the runs in this time range. Set a run's labels with PERFD_LABELS.",
         Column(column, label="owner", words={"none": ("(no label)", "text")}, width=200),
         Column("Runs", query=f"count by (owner) ({owners})", width=70),
         _hours("GPU-hours", summed(_GPU_HOURS)),
@@ -187,14 +192,14 @@ def _history() -> list[object]:
     return [
         chart(
             "MFU over time",
-            f"{overlay.WHICH} A hang reads 0. Values above 100% are left out.",
+            f"{overlay.WHICH} A hang shows as 0. Values above 100% are left out.",
             "percentunit",
             Line(f"{promql.MFU_OVER_TIME} <= 1 and {LARGEST}", "{{run}}"),
             height=9,
         ).data_links([to_run]),
         timeline(
             "State over time",
-            f"{overlay.WHICH} Brief trouble is drawn one step of the time axis wide.",
+            f"{overlay.WHICH} {words.ABOUT_SHORT_PROBLEMS}",
             Line(f"{promql.STATE_OVER_TIME} and {LARGEST}", "{{run}}"),
             words.STATES,
             width=12,
@@ -208,8 +213,8 @@ def _gpus() -> list[object]:
     return [
         chart(
             "What the GPUs are doing",
-            "All GPUs, whoever owns them. The gap up to the dashed line is GPUs without a run that "
-            "reports to perfd.",
+            "The number of GPUs in each state. The filters at the top do not apply. The gap below "
+            "the dashed line is the GPUs on which no run reports to perfd.",
             "none",
             Line(training, "training", "green"),
             Line(
@@ -220,8 +225,8 @@ def _gpus() -> list[object]:
         ).max_data_points(panels.FEW_POINTS),
         table(
             "Idle GPUs",
-            "GPUs that have stayed under 5% utilization for five minutes. If one has memory in "
-            "use, a process holds it and does nothing.",
+            "GPUs that have stayed under 5% utilization for five minutes. If an idle GPU has "
+            "memory in use, a process holds that GPU without using it.",
             Column("Node", label="instance", opens="node"),
             Column(
                 "Idle",
@@ -243,7 +248,7 @@ def _gpus() -> list[object]:
         ),
         number(
             "GPU power",
-            "The draw of every GPU that reports one.",
+            "The total power draw of all GPUs that report their power.",
             "sum(max by (uuid) (perfd_gpu_power_watts))",
             "watt",
             decimals=1,

@@ -1,4 +1,4 @@
-"""What is this node's hardware doing, and for whom?"""
+"""What is each GPU of this node doing, for which run, and does it have errors?"""
 
 from grafana_foundation_sdk.builders.dashboard import Dashboard
 
@@ -57,27 +57,44 @@ def _headlines() -> list[object]:
         ),
         number(
             "NVML",
-            "Whether the driver gives current readings. The daemon's /healthz says why not.",
+            "Whether the NVIDIA driver gives current GPU readings. If it does not, the daemon's "
+            "/healthz shows the cause.",
             f"min(perfd_nvml_up{{{_NODE}}})",
             words={0: ("no readings", "orange"), 1: ("up", "green")},
         ),
-        number("GPUs that answer", "Of those selected.", f"sum({_each('up')})"),
+        number(
+            "GPUs that answer",
+            "The number of selected GPUs that answer the driver.",
+            f"sum({_each('up')})",
+        ),
         number(
             "Utilization",
-            "The mean share of time with any kernel running, a waiting one too.",
+            "The share of time in which a kernel was running, as a mean over the GPUs. A kernel "
+            "that only waits also counts.",
             f"avg({_each('utilization_ratio')})",
             "percentunit",
             decimals=0,
         ),
         number(
             "Memory used",
-            "Of the GPUs' memory together.",
+            "The share of the GPUs' total memory that is in use.",
             f"sum({_each('memory_used_bytes')}) / sum({_each('memory_total_bytes')})",
             "percentunit",
             decimals=0,
         ),
-        number("Power", "The GPUs' draw.", f"sum({_each('power_watts')})", "watt", decimals=1),
-        number("Hottest GPU", "Its die.", f"max({_each('temperature_celsius')})", "celsius"),
+        number(
+            "Power",
+            "The total power draw of the selected GPUs.",
+            f"sum({_each('power_watts')})",
+            "watt",
+            decimals=1,
+        ),
+        number(
+            "Hottest GPU",
+            "The chip temperature of the hottest selected GPU.",
+            f"max({_each('temperature_celsius')})",
+            "celsius",
+        ),
         panels.source(
             f"""group(last_over_time(perfd_gpu_info{{{_NODE}, driver="simulated"}}[$__range]))
             or max(max_over_time(perfd_run_simulated{{{_NODE}}}[$__range])) or 0 * group({seen})"""
@@ -88,8 +105,9 @@ def _headlines() -> list[object]:
 def _gpu_table() -> object:
     return table(
         "GPUs",
-        "Each GPU now, with a row for each rank on it. Work that does not report to perfd shows in "
-        "the readings alone. The last column is how long it has been idle with memory in use.",
+        "The current state of each GPU, with a row for each rank that uses it. A job that does "
+        "not report to perfd shows only in the readings. The last column is how long the GPU has "
+        "been idle with memory in use.",
         Column("GPU", label="gpu", unit="none", width=60),
         Column("Model", label="name", width=290),
         Column("Run", label="run", opens="run", width=250),
@@ -122,7 +140,7 @@ def _history() -> list[object]:
     return [
         chart(
             "GPUs by run",
-            "Who had this node's GPUs. Click a run to open it.",
+            "The number of this node's GPUs that each run used. Click a run to open it.",
             "none",
             Line(f"count by (run) (group by (run, gpu) ({_USERS}))", "{{run}}"),
             stacked=True,
@@ -131,7 +149,8 @@ def _history() -> list[object]:
         .data_links([panels.link("run", "__field.labels.run")]),
         timeline(
             "Condition",
-            "The worst in each step of the time axis. A gap is a time without readings.",
+            "The worst condition of each GPU in each interval of the time axis. A gap means that "
+            "there were no readings.",
             Line(_condition("$__rate_interval"), "GPU {{gpu}}"),
             _CONDITIONS,
             width=12,
@@ -139,23 +158,42 @@ def _history() -> list[object]:
         ),
         readings(
             "Utilization by GPU",
-            "The share of time with any kernel running. A hung collective reads 100%.",
+            "The share of time in which a kernel was running. A GPU in a hung collective shows "
+            "100%.",
             "utilization_ratio",
             "percentunit",
         ),
         readings(
             "Power by GPU",
-            "High utilization at low power means waiting.",
+            "The power draw of each GPU. High utilization at low power means that the GPU is "
+            "waiting.",
             "power_watts",
             "watt",
             "power_limit_watts",
         ),
-        readings("Memory by GPU", "In use.", "memory_used_bytes", "bytes", "memory_total_bytes"),
-        readings("Temperature by GPU", "Of the die.", "temperature_celsius", "celsius"),
-        readings("SM clock by GPU", "It falls when idle or throttled.", "sm_clock_hertz", "hertz"),
+        readings(
+            "Memory by GPU",
+            "The memory in use on each GPU.",
+            "memory_used_bytes",
+            "bytes",
+            "memory_total_bytes",
+        ),
+        readings(
+            "Temperature by GPU",
+            "The chip temperature of each GPU.",
+            "temperature_celsius",
+            "celsius",
+        ),
+        readings(
+            "SM clock by GPU",
+            "The SM clock of each GPU. It falls when the GPU is idle or throttled.",
+            "sm_clock_hertz",
+            "hertz",
+        ),
         chart(
             "Snapshots received",
-            "By result. Denied ones lack the token, or come from outside --allow-from.",
+            "The snapshots that trainers send to this daemon each second, by result. A snapshot "
+            "is denied if it lacks the right token, or if it comes from outside --allow-from.",
             "reqps",
             Line(
                 f"sum by (result) (rate(perfd_snapshots_total{{{_NODE}}}[$__rate_interval]))",
@@ -182,8 +220,9 @@ def _depth() -> list[object]:
     return [
         small(
             "Activity (GPM)",
-            "On Hopper and later, as a mean over the GPUs. The estimate is of HFU, from tensor "
-            "activity and the clock.",
+            "How busy the parts of a GPU are, as a mean over the GPUs. This needs Hopper or "
+            "later. FLOP utilization is an estimate of HFU, from the tensor activity and the "
+            "clock.",
             "percentunit",
             mean("sm_active_ratio", "SMs"),
             mean("tensor_active_ratio", "tensor cores"),
@@ -192,14 +231,15 @@ def _depth() -> list[object]:
         ),
         small(
             "Traffic",
-            "Of the GPUs together; tx is from them.",
+            "The total NVLink and PCIe traffic of the GPUs. The GPUs send tx and receive rx.",
             "Bps",
             Line(_rate("nvlink_bytes_total", "direction"), "NVLink {{direction}}"),
             Line(pcie, "PCIe {{direction}}"),
         ),
         small(
             "Time throttled",
-            "By reason, on the GPU that had the most. A power cap is normal under load.",
+            "The share of time that a GPU was throttled. Each reason shows the GPU with the "
+            "highest share. A power cap is normal under load.",
             "percentunit",
             Line(
                 f"max by (reason) ({_rate('throttled_seconds_total', 'gpu, reason')})", "{{reason}}"
@@ -232,7 +272,7 @@ def _errors() -> list[object]:
         ),
         table(
             "Xid errors",
-            "Each code that a GPU has had since the daemon started.",
+            "Each Xid error code that a GPU has reported since the daemon started.",
             Column("GPU", label="gpu", width=60),
             Column("Xid", label="xid", width=70),
             Column("Kind", label="kind"),

@@ -9,7 +9,7 @@ from tools.dashboards import panels
 from tools.dashboards.owners import LARGEST
 from tools.dashboards.tables import sort_step, to_numbers_step
 
-WHICH = "The ten largest of the runs that you choose under Runs to compare."
+WHICH = "The panel shows the ten largest of the runs that you choose in 'Runs to compare'."
 _STEP = "step\\run"  # Grafana's name for the first column of the matrix
 
 
@@ -48,13 +48,13 @@ def by_step() -> list[object]:
     return [
         _trend(
             "MFU by training step",
-            "Values above 100% are left out.",
+            "The MFU at each training step. Values above 100% are left out.",
             "percentunit",
             "(run:perfd_mfu:ratio <= 1)",
         ),
         _trend(
             "Tokens/s per GPU by training step",
-            "Without padding.",
+            "The throughput of one GPU at each training step. Padding is not counted.",
             "sishort",
             "(run:perfd_tokens:per_second / run:perfd_world:devices)",
         ),

@@ -37,10 +37,10 @@ def _table() -> object:
         or 0 * group by (rank) (perfd_rank_info {_CURRENT})"""
     return table(
         "Ranks, worst first",
-        "Ranks with a problem come first. Then come those that work longest in a step, because the "
-        "others wait for them. Time per FLOP is that of the forward and backward passes, divided "
-        "by that of the median rank of its pipeline stage. Memory is the most that its tensors "
-        "have held. Each rank shows its first GPU.",
+        "Ranks with a problem come first. Next are the ranks that work longest in a step, because "
+        "the others wait for them. Time per FLOP covers the forward and backward passes. It is "
+        "relative to the median rank of the same pipeline stage. Memory is the most that the "
+        "rank's tensors have used. A rank with several GPUs shows only the first.",
         Column("Rank", label="rank", unit="none", width=70),
         Column("Host", label="host", width=150),
         Column("Node", label="instance", opens="node", width=150),
@@ -106,8 +106,8 @@ def build() -> list[object]:
         ),
         number(
             "Ranks compared",
-            "The ranks whose speed perfd can compare. At 0, perfd cannot find a slow rank. The "
-            "daemon's page says why.",
+            "The number of ranks whose speed perfd can compare. At 0, perfd cannot find a slow "
+            "rank, and the daemon's web page says why.",
             """sum(count by (pipeline_stage) (
                 count by (rank, pipeline_stage) (perfd_rank_compute_seconds_per_flop)) > 1)
             or sum(perfd_local_compared_ranks and perfd_run_world_devices > 1)""",

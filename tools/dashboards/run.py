@@ -16,7 +16,7 @@ def _headlines() -> list[object]:
     trimmed = f'label_replace({joined}, "owner", "$1", "owner", "(?:,.)?(.*?)(?:,.)?")'
     owner = number(
         "Owner",
-        "The run's labels team and user. Set them with PERFD_LABELS.",
+        "The values of the run's labels `team` and `user`. Set them with PERFD_LABELS.",
         f"group by (owner) ({trimmed}) unless on (owner) vector(1)",  # which has no owner
         legend="{{owner}}",
         width=6,
@@ -24,13 +24,14 @@ def _headlines() -> list[object]:
     return [
         number(
             "State",
-            f"The worst of its ranks' states. {words.ABOUT_ENDS}",
+            f"The worst state among the run's ranks. {words.ABOUT_ENDS}",
             promql.state_or_ending("$__range"),
             words=words.STATES,
         ),
         number(
             "MFU in this range",
-            "Model FLOPs divided by the peak. It includes saves and stalls, but not start-up.",
+            "Model FLOP/s divided by the GPUs' peak FLOP/s. The time includes checkpoints and "
+            "stalls, but not start-up.",
             promql.mfu(),
             "percentunit",
             decimals=1,
@@ -38,14 +39,14 @@ def _headlines() -> list[object]:
         ),
         number(
             "Tokens/s now",
-            "Of the whole run, without padding.",
+            "The tokens per second of the whole run. Padding is not counted.",
             "run:perfd_tokens:per_second",
             "sishort",
             decimals=1,
         ),
         number(
             "Step time now",
-            "The mean of the latest steps. It is unknown during a stall.",
+            "The mean duration of the latest steps. It is unknown during a stall.",
             "max(perfd_run_step_seconds)",
             "s",
             decimals=2,
@@ -53,7 +54,7 @@ def _headlines() -> list[object]:
         number(
             "GPUs reporting",
             "The share of the run's GPUs whose ranks report to perfd now. Below 100%, throughput "
-            "is an estimate. Above 100%, two jobs share the name.",
+            "is an estimate. Above 100%, two jobs use the same run name.",
             "run:perfd_coverage:ratio",
             "percentunit",
             decimals=0,
@@ -74,8 +75,8 @@ def _problems() -> object:
     when = {0: ("in this range", "text"), 1: ("earlier", "text"), 2: ("now", "red")}
     return table(
         "Who is at fault, and what to do",
-        "The run's problems: first those that it has now, then earlier ones in this range. "
-        "`perfd top` has the evidence for each.",
+        "The run's problems. Current problems come first, then earlier ones in this time range. "
+        "`perfd top` shows the evidence for each.",
         Column("Problem", label="kind", words=words.PROBLEMS, width=260),
         Column("When", label="when", words=when, width=110),
         Column("Node", label="node", opens="node", width=220),
@@ -98,8 +99,8 @@ def _peak() -> object:
         or {time} / on (run) group_left () ({total("run:perfd_after_startup:devices")} > 0))"""
     return table(
         "Where the peak went in this time range",
-        "The GPUs' peak FLOP/s, by what used it. Start-up and the time between attempts are left "
-        "out, and so are causes under 1%.",
+        "The breakdown of the GPUs' peak FLOP/s by cause. It leaves out start-up, the time "
+        "between attempts, and causes under 1%.",
         Column("Cause", label="cause", words=words.CAUSES, width=200),
         Column(
             "Share of the peak",
@@ -122,8 +123,8 @@ def _history() -> list[object]:
     return [
         chart(
             "MFU over time",
-            "GPU utilization counts kernels that only wait. So it stays at 100% in a hang, while "
-            "MFU falls to 0.",
+            "The run's MFU, and the utilization of its GPUs. GPU utilization also counts kernels "
+            "that only wait. So it stays at 100% in a hang, while MFU falls to 0.",
             "percentunit",
             Line(promql.MFU_OVER_TIME, "MFU", "green"),
             Line(utilization, "GPU utilization", "blue", is_limit=True),
@@ -132,7 +133,7 @@ def _history() -> list[object]:
         ).max_data_points(panels.FEW_POINTS),
         timeline(
             "State over time",
-            "Brief trouble is drawn one step of the time axis wide, so that a wide range shows it.",
+            f"The state of the run. {words.ABOUT_SHORT_PROBLEMS}",
             Line(promql.STATE_OVER_TIME, "state"),
             words.STATES,
             height=4,

@@ -34,14 +34,15 @@ def throughput() -> list[object]:
     return [
         chart(
             "Tokens per second",
-            "Of the whole run, without padding.",
+            "The tokens per second of the whole run. Padding is not counted.",
             "sishort",
             Line(f"avg_over_time(run:perfd_tokens:per_second[{_RECENT}])", "tokens/s", "green"),
             width=8,
         ),
         chart(
             "Step time over time",
-            "The axis is logarithmic, because a step with a save or a hang is far longer.",
+            "The mean duration of a step. The axis is logarithmic, because a step with a "
+            "checkpoint or a hang is much longer.",
             "s",
             Line(f"max(avg_over_time(perfd_run_step_seconds[{_RECENT}]))", "step time", "green"),
             width=8,
@@ -49,8 +50,9 @@ def throughput() -> list[object]:
         ).scale_distribution(ScaleDistributionConfig().type(ScaleDistribution.LOG).log(2)),
         chart(
             "HFU, counted and estimated",
-            "HFU is MFU plus padding and recomputation. From Hopper on, the GPUs' own counters "
-            "give an estimate of it. If the two are far apart, check the FLOPs and shared_by.",
+            "HFU (hardware FLOPs utilization) is MFU plus padding and recomputation. On Hopper "
+            "and later, the GPUs' own counters give an estimate of it. If the two lines are far "
+            "apart, check the trainer's FLOPs and shared_by.",
             "percentunit",
             Line(promql.mfu(_RECENT, "run:perfd_hardware:flops"), "counted", "yellow"),
             Line(
@@ -82,8 +84,8 @@ def time() -> list[object]:
     )
     phases = shares(
         "Step time by phase",
-        "Each moment of a step belongs to one phase. Communication is only the time for which "
-        "compute waited on a collective or a peer.",
+        "The share of step time in each phase. The phases do not overlap. Communication counts "
+        "only the time that compute waited for a collective or for another rank.",
         "run_phase:perfd_time:devices",
         "run_phase:perfd_time:devices",
         "{{phase}}",
@@ -111,20 +113,22 @@ def memory_and_stages() -> list[object]:
     return [
         chart(
             "Memory of the fullest rank",
-            "Resident is the process's memory on the host. Allocated, reserved and peak are on its "
-            "GPU.",
+            "The memory of the rank that uses the most. Resident is the process's memory on the "
+            "host. Allocated, reserved and peak are memory on its GPU.",
             "bytes",
             Line("run_kind:perfd_fullest_memory:bytes", "{{kind}}"),
         ).max_data_points(FEW_POINTS),
         stages(
             "Preparation: items per second",
-            "Of each stage that is passed to progress(), on its slowest rank.",
+            "The rate of each stage that the trainer passes to progress(). Each stage shows its "
+            "slowest rank.",
             "run_stage:perfd_slowest_items:per_second",
             "sishort",
         ),
         stages(
             "Preparation: progress",
-            "Of each stage that has a total, on the rank that is furthest behind.",
+            "The progress of each stage that has a total. Each stage shows the rank that is "
+            "furthest behind.",
             "run_stage:perfd_least_progress:ratio",
             "percentunit",
         ),

@@ -20,10 +20,16 @@ def _progress() -> list[object]:
         and {_last("run:perfd_trained_resumed:bool")} == 0"""
     mean = _last("run:perfd_mean_tokens:per_second")
     return [
-        _figure("Tokens trained", "Of the whole run.", f"{counted} or {trained}", "sishort"),
+        _figure(
+            "Tokens trained",
+            "The number of tokens that the whole run has trained on.",
+            f"{counted} or {trained}",
+            "sishort",
+        ),
         number(
-            "That count is",
-            "It is exact only if one daemon has had reports from the whole run.",
+            "Token count is",
+            "Whether 'Tokens trained' is exact. It is exact only if one daemon has received the "
+            "reports of the whole run.",
             f"clamp_max(max({estimated}) + count({estimated}) - 1, 1)",
             words={0: ("exact", "text"), 1: ("an estimate", "text")},
             width=4,
@@ -31,18 +37,29 @@ def _progress() -> list[object]:
         ),
         _figure(
             "Time left",
-            "Until total_steps, at the present pace with the usual pauses. It needs total_steps.",
+            "The time until the run reaches total_steps, at its current speed and with its usual "
+            "pauses. The trainer must set total_steps.",
             "max(perfd_run_eta_seconds)",
             "s",
         ),
-        _figure("Mean tokens/s", "Since warm-up, with pauses and stalls.", mean, "sishort"),
+        _figure(
+            "Mean tokens/s",
+            "The mean tokens/s since warm-up. The time includes pauses and stalls.",
+            mean,
+            "sishort",
+        ),
         _figure(
             "Without checkpoints",
             "The mean tokens/s, if checkpoints had taken no time.",
             _last("run:perfd_mean_tokens_without_checkpoints:per_second"),
             "sishort",
         ),
-        _figure("Tokens per day", "At the mean rate.", f"86400 * {mean}", "sishort"),
+        _figure(
+            "Tokens per day",
+            "The tokens that the run trains on in one day, at its mean tokens/s.",
+            f"86400 * {mean}",
+            "sishort",
+        ),
     ]
 
 
@@ -52,17 +69,22 @@ def _lifetime() -> list[object]:
     return [
         _figure(
             "Goodput",
-            "The share of the time since the run's first start that went to steps whose work was "
-            "kept. After a restart, it needs state_dict() in the checkpoint.",
+            "The share of time spent on steps whose work was kept, since the run first started. "
+            "To count across a restart, the trainer must save state_dict() in its checkpoints.",
             goodput,
             "percentunit",
         ),
         _figure(
-            "Restarts", "At least this many.", f"max({_last('perfd_run_restarts')})", "none", 0
+            "Restarts",
+            "The number of restarts that perfd knows of. There may have been more.",
+            f"max({_last('perfd_run_restarts')})",
+            "none",
+            0,
         ),
         _figure(
             "Steps redone",
-            "The most that any one daemon has seen the run go back by.",
+            "The steps that the run repeated after it went back to a checkpoint. If the daemons "
+            "disagree, this is the highest count.",
             f"max({_last('perfd_run_redone_steps')})",
             "none",
             0,
@@ -70,8 +92,9 @@ def _lifetime() -> list[object]:
         _peaks(),
         numbers(
             "Time since the first start",
-            "Across restarts. Restart is the time from a checkpoint to the process that loaded it, "
-            "so it holds the lost steps and the downtime.",
+            "The run's time by activity, across all restarts. Restart is the time from saving a "
+            "checkpoint to starting the process that loaded it. So it includes the lost steps and "
+            "the downtime.",
             f"sort_desc({seconds})",
             "s",
             label="activity",
@@ -86,8 +109,8 @@ def _peaks() -> object:
     unknown = _last('perfd_run_info{peak_source="unknown", device!="unknown"}')
     return table(
         "Peak behind the MFU",
-        "The dense peak that the FLOPs are divided by, and its source. There is a row for each "
-        "peak that was used in the range.",
+        "The dense peak FLOP/s that perfd uses for MFU, and where that peak comes from. There is "
+        "a row for each peak that was used in this time range.",
         Column("Device", label="device", width=260),
         Column("Precision", label="precision"),
         Column("Source", label="peak_source"),

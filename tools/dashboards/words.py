@@ -25,8 +25,12 @@ STATES: Words = {
     NO_END_CODE: ("lost contact", "purple"),
 }
 ABOUT_ENDS = (
-    "A run that has ended shows how it ended. If its data stopped without an end, as after a kill, "
-    'it shows "lost contact".'
+    "A run that has ended shows how it ended. A run whose data just stopped, for example "
+    'because it was killed, shows "lost contact".'
+)
+ABOUT_SHORT_PROBLEMS = (
+    "A short stall or failure fills a whole interval of the time axis, so that it stays visible in "
+    "a long time range."
 )
 
 HARDWARE: Words = {
@@ -73,14 +77,14 @@ PROBLEM_ADVICE = _plain(
         "ambiguous_scope": "Report from every rank, or set scope in the trainer.",
         "unknown_peak": "Add the device to --peaks, or set PERFD_PEAK_TFLOPS.",
         "implausible_mfu": "Check the trainer's FLOPs, shared_by, scope and precision.",
-        "failed_rank": "Use the command perfd stacks to see its exception. Then read its log.",
+        "failed_rank": "Use the command perfd stacks to see the exception. Then read the log.",
         "hung_rank": "Use the command perfd stacks to see where it is. Read its node's kernel log.",
-        "slow_device": "Check its clocks and power limit, or move the run off this node.",
-        "slow_host": "Check its node's CPUs. Look for garbage collection or extra work.",
+        "slow_device": "Check the GPU's clocks and power limit, or move the run off this node.",
+        "slow_host": "Check the node's CPUs. Look for garbage collection or extra work.",
         "slow_input": "Add loader workers, and check the shard and the storage.",
         "imbalance": "Shuffle across shards, or balance the batches by length.",
         "slow_pipeline_stage": "Give the busiest stage in Ranks fewer layers, or check its GPUs.",
-        "throttled": "Check its cooling and power, or move the run off this node.",
+        "throttled": "Check the GPU's cooling and power, or move the run off this node.",
         "bottleneck": "See the largest cause in the table below.",
         "slowdown": "Fix the other problems first. Then compare the phases before and after.",
         "stage_slowdown": "Look at this rank's memory, under Memory and preparation.",
@@ -118,11 +122,11 @@ CAUSE_ADVICE = _plain(
         **{name: cause_of(name).advice for name in ("generation", "reward", "reference")},
         "model": "This is the useful work.",
         "recompute": "Recompute fewer layers, if the memory allows it.",
-        "kernels": "Some is normal. Try a larger batch, or torch.compile.",
+        "kernels": "Some loss is normal. Try a larger batch, or torch.compile.",
         "untimed": "Start the job with perfd run to see its phases.",
         "no_flops": "Report FLOPs, and give the device's peak.",
         "waiting": "See the problems above, and the top rows of Ranks.",
-        "stalled": "See the problems above. Mark long saves with pause().",
+        "stalled": "See the problems above. Wrap long saves in pause().",
         "communication": "Use more gradient accumulation, or check the network.",
         "optimizer": "Use a fused optimizer, or more gradient accumulation.",
         "gc": "Call gc.freeze() after set-up.",

@@ -49,7 +49,7 @@ RECORDS = {
         ),
         Record(
             "run:perfd_training:devices",
-            "Those of them that are making steps.",
+            "Devices whose ranks are making steps.",
             """sum by (run) (
                 perfd_local_devices * ignoring (state) perfd_run_state{state="running"})""",
         ),

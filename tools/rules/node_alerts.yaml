@@ -12,7 +12,7 @@
   annotations:
     summary: "perfd on {{ $labels.instance }} does not answer"
     description: >-
-      The node is down, or only its daemon. If a run has stopped too, PerfdRunStopped says so.
+      Either the node or its daemon is down. If a run has stopped too, PerfdRunStopped also fires.
       Check the node first, and then the daemon's log.
 
 - alert: PerfdNvmlStuck
@@ -24,8 +24,8 @@
   annotations:
     summary: "NVML on {{ $labels.instance }} is stuck or failing"
     description: >-
-      There are no GPU readings. The daemon's /healthz has the cause. Try nvidia-smi, and look
-      for Xid errors in the kernel's log.
+      The daemon gets no GPU readings. Its /healthz shows the cause. Try nvidia-smi, and look for
+      Xid errors in the kernel log.
 
 - alert: PerfdNoGpus
   expr: |
@@ -36,7 +36,7 @@
   annotations:
     summary: "{{ $labels.instance }} has GPUs, but perfd sees none"
     description: >-
-      No alert can fire for these GPUs. The daemon's /healthz has the cause. Check the driver, and
+      No alert can fire for these GPUs. The daemon's /healthz shows the cause. Check the driver, and
       give the daemon's container access to the GPUs.
 
 # A refused trainer keeps trying. A few refusals, such as from a port scan, do not alert.
@@ -60,8 +60,8 @@
     description: >-
       {{ if eq $labels.reason "denied" }}A trainer has no token or a wrong one, or is outside
       --allow-from.{{ else if eq $labels.reason "invalid" }}A trainer sends snapshots that are not
-      valid.{{ else }}The daemon has reached this limit.{{ end }} A refused trainer goes on, but
-      perfd does not see it. Its log has the details.
+      valid.{{ else }}The daemon has reached this limit.{{ end }} A refused trainer keeps training,
+      but perfd has no data on it. The trainer's log has the details.
 
 - alert: PerfdGpuLost
   expr: |
@@ -72,7 +72,8 @@
   annotations:
     summary: "@{of_gpu} is lost@{its_run}"
     description: >-
-      It no longer answers the driver. Drain the node, and look for Xid errors in the kernel's log.
+      The GPU no longer answers the driver. Drain the node, and look for Xid errors in the kernel
+      log.
 
 - alert: PerfdGpuThermalThrottling
   expr: |
@@ -83,7 +84,8 @@
   annotations:
     summary: "@{of_gpu} is slowed by heat@{its_run}"
     description: >-
-      Every rank of its run waits for it. Check its cooling, or move the run off this node.
+      All ranks of the run wait for this GPU. Check the GPU's cooling, or move the run off this
+      node.
 
 - alert: PerfdGpuXid
   expr: |
@@ -93,7 +95,7 @@
   annotations:
     summary: "@{of_gpu} had Xid {{ $labels.xid }}@{its_run}"
     description: >-
-      This code is a fault of the hardware. Drain the node, and read its kernel's log.
+      This Xid code means a hardware fault. Drain the node, and read its kernel log.
 
 - alert: PerfdGpuEccErrors
   expr: |
@@ -103,7 +105,8 @@
   annotations:
     summary: "@{of_gpu} has uncorrectable memory errors@{its_run}"
     description: >-
-      Its results since the error may be wrong. Go back to a checkpoint, and reset the GPU.
+      The GPU's results since the error may be wrong. Go back to an earlier checkpoint, and reset
+      the GPU.
 
 - alert: PerfdGpuRemapPending
   expr: |
@@ -113,7 +116,8 @@
   annotations:
     summary: "@{of_gpu} needs a reset@{its_run}"
     description: >-
-      The reset replaces a bad part of its memory. Drain the node, stop perfd, and reset the GPU.
+      A reset replaces a bad part of the GPU's memory. Drain the node, stop perfd, and reset the
+      GPU.
 
 - alert: PerfdGpuRemapFailed
   expr: |
@@ -121,13 +125,13 @@
   labels:
     severity: critical
   annotations:
-    summary: "@{of_gpu} could not remap a bad row@{its_run}"
+    summary: "@{of_gpu} could not remap a bad memory row@{its_run}"
     description: >-
-      Its memory cannot be repaired. Take the GPU out of service.
+      The GPU's memory cannot be repaired. Take the GPU out of service.
 
 <% set critical = "PerfdGpuLost|PerfdGpuXid|PerfdGpuEccErrors|PerfdGpuRemapFailed" %>
-# One broken GPU raises several of the alerts above, at different times. This one lasts through all,
-# and for as long as the run that it has stopped is down.
+# One broken GPU raises several of the alerts above, at different times. This alert fires while
+# any of them does. It also keeps firing while the run that the GPU stopped is down.
 - alert: PerfdGpuFaulty
   expr: |
     group without (alertname, alertstate, severity, xid, kind) (@{firing(critical)})
@@ -144,8 +148,8 @@
     summary: "@{of_gpu} has a hardware fault@{its_run}"
     description: >-
       {{ range printf "instance_gpu_problem:perfd_gpu:info{instance=%q,gpu=%q}" $labels.instance $labels.gpu | query }}{{
-      if eq .Labels.problem "PerfdGpuLost" }}It no longer answers the driver. {{
-      else if eq .Labels.problem "PerfdGpuXid" }}It had Xid {{ .Labels.xid }}. {{
-      else if eq .Labels.problem "PerfdGpuEccErrors" }}It has uncorrectable memory errors, so its results may be wrong. {{
-      else if eq .Labels.problem "PerfdGpuRemapFailed" }}Its memory cannot be repaired. {{ end }}{{ end }}Drain
-      the node. Check whether its run has stopped, and restart that on other GPUs.
+      if eq .Labels.problem "PerfdGpuLost" }}The GPU no longer answers the driver. {{
+      else if eq .Labels.problem "PerfdGpuXid" }}The GPU had Xid {{ .Labels.xid }}. {{
+      else if eq .Labels.problem "PerfdGpuEccErrors" }}The GPU has uncorrectable memory errors, so its results may be wrong. {{
+      else if eq .Labels.problem "PerfdGpuRemapFailed" }}The GPU's memory cannot be repaired. {{ end }}{{ end }}Drain
+      the node. If the run on this GPU has stopped, restart the job on other GPUs.

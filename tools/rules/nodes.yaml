@@ -18,11 +18,11 @@
       "problem", "PerfdNoGpus", "", ""
     )
 
-# The same for GPUs.
+# What the alerts about GPUs look for.
 # - A GPU is also lost if the driver no longer counts it. One that was replaced leaves no index unused.
 # - The flags for heat come and go while a GPU sits at its limit.
-# - An Xid goes by its time, because increase() misses the event that a counter appears with.
-# - The count of ECC errors goes back to 0 with the reset that it calls for.
+# - The rule uses the time of an Xid, because increase() misses the first event of a new counter.
+# - The count of ECC errors goes back to 0 when the GPU is reset.
 - record: instance_gpu_problem:perfd_gpu:info
   expr: |
     label_replace(

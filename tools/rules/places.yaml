@@ -43,7 +43,8 @@
       perfd_run_finding{kind="failed_rank", rank!=""} unless on (run) run:perfd_whole:info
     )
 
-# Their processes: the live one, or else the newest. Without rank series, only the daemon is known.
+# The process of each such rank: the live one, or else the newest.
+# Without rank series, only the daemon is known.
 - record: run_rank:perfd_suspect_process:info
   expr: |
     1 + 0 * topk by (run, rank) (1, max by (run, rank, host, instance, uuid) (

@@ -60,7 +60,8 @@
     )
     unless run_rank:perfd_more_time:ratio ^ 2 < run_rank:perfd_more_work:ratio
 
-# Its peers must really wait for it. A rank with more work may need more time for it.
+# A rank's host is slow only if its peers really wait for it.
+# A rank with more work may need more time for it.
 - record: run_rank:perfd_slow_host:ratio
   expr: |
     run_rank:perfd_host:ratio >= on (run, pipeline_stage) group_left () (
@@ -130,8 +131,8 @@
       )
     )
 
-# In a stall, the ranks that are gone or silent. Failing those, a minority that is behind.
-# A node that the run went on without is no cause.
+# In a stall, the ranks that are gone or silent. If there are none, a minority that is behind.
+# A node does not count if the run continued without it.
 - record: run_rank:perfd_hung:info
   expr: |
     (

@@ -4,9 +4,10 @@
 <% set lost = "instance_run:perfd_lost:timestamp_seconds" %>
 <% macro ranks_with(kind) %>group without (kind) (run_rank_kind:perfd_located:info{kind="@{kind}"})
     @{with_usual_labels}<% endmacro %>
-# The second half is a run whose series ended in mid-flight, as when its only node dies. It waits
-# five minutes more, for a daemon that is only restarting, unless the run had stalled. A daemon that
-# is cancelled with its job may show that for one scrape, which can fall between two evaluations.
+# The second half finds a run whose series ended while it was active, as when its only node dies.
+# The rule then waits five more minutes, in case the daemon is only restarting. It does not wait if
+# the run had stalled. A daemon that is cancelled with its job may show that for only one scrape,
+# which can fall between two evaluations.
 - record: run:perfd_down:code
   expr: |
     last_over_time(run:perfd_decisive_state:code[1h]) <= @{code.silent}
@@ -26,8 +27,9 @@
       )
     )
 
-# After a pause that one node marked, the other nodes read stalled until the next step ends.
-# They do so too while one node prepares the data. The last part holds on until PerfdRunDown fires.
+# If only one node calls pause(), the other nodes show as stalled until the next step ends.
+# The same happens while one node prepares the data.
+# The last part keeps this alert firing until PerfdRunDown fires.
 - alert: PerfdRunStalled
   expr: |
     (
@@ -49,8 +51,8 @@
   annotations:
     summary: "Run {{ $labels.run }} has stopped stepping"
     description: >-
-      Its processes are alive and hold their GPUs, but report no step. Run `perfd stacks` to see
-      where each rank is.
+      The run's processes are alive and hold their GPUs, but they report no steps. Run `perfd
+      stacks` to see where each rank is.
 
 - alert: PerfdRunDown
   expr: |
@@ -61,8 +63,8 @@
   annotations:
     summary: "Run {{ $labels.run }} has {{ if eq $value @{code.failed}.0 }}failed{{ else }}gone silent{{ end }}"
     description: >-
-      A process failed, some ranks died before the others, or a node is lost. This clears when
-      the run steps again under the same name, or an hour after its last series.
+      A process failed, some ranks died before the others, or a node is lost. This alert clears when
+      the run makes steps again under the same name, or an hour after the run's last data.
 
 - alert: PerfdRunSilent
   expr: |
@@ -77,8 +79,9 @@
   annotations:
     summary: "All ranks of run {{ $labels.run }} have stopped together"
     description: >-
-      The job was cancelled or killed. If nobody cancelled it, read its log. This clears five
-      minutes after the run stopped. Under `perfd run`, a cancel raises no alert.
+      The job was cancelled or killed. If nobody cancelled it, read its log. This alert clears five
+      minutes after the run stopped. If you start a job with `perfd run`, cancelling it raises no
+      alert.
 
 # A quick restart hides the failure between two scrapes. The start time also moves, by
 # seconds, as ranks come and go.
@@ -96,9 +99,10 @@
   annotations:
     summary: "Run {{ $labels.run }} keeps restarting"
     description: >-
-      It has started over three times in 15 minutes. Read the log of an attempt that failed.
+      The run has restarted at least three times in 15 minutes. Read the log of an attempt that
+      failed.
 
-# Ranks that have ended well are not missing, nor are they once they expire during a last save.
+# Ranks that have ended normally are not missing, even if they expire during a last checkpoint.
 # If the cause is a daemon that is down, `instance` names it.
 - alert: PerfdRanksMissing
   expr: |
@@ -124,8 +128,9 @@
   annotations:
     summary: "Only {{ $value | humanizePercentage }} of run {{ $labels.run }} reports to perfd"
     description: >-
-      Its figures are estimates from the ranks that report. A node or its daemon may be down, or
-      not scraped. A daemon may refuse the trainer. Or only some ranks call report().
+      The run's figures are estimated from the ranks that report. A node or its daemon may be down,
+      or Prometheus may not scrape it. A daemon may refuse the trainer. Or only some ranks may call
+      report().
 
 - alert: PerfdDuplicateRun
   expr: |
@@ -141,11 +146,12 @@
   annotations:
     summary: "Two jobs report as run {{ $labels.run }}"
     description: >-
-      Its rates are withheld. Give each job its own PERFD_RUN, or end the processes that an
-      earlier attempt left behind. A daemon that is scraped twice looks the same.
+      perfd shows no rates for this run, because they would be wrong. Give each job its own
+      PERFD_RUN, or end the processes that an earlier attempt left behind. This alert also fires if
+      Prometheus scrapes a daemon twice.
 
-# The best of ten minutes spent mostly running, so that neither a save nor a hang counts.
-# A usual MFU above 1 was a miscount, and to fall from it is no drop.
+# This takes the best MFU of ten minutes in which the run was mostly running. So a checkpoint or a
+# hang does not count. A usual MFU above 1 was a wrong count, so a fall from there raises no alert.
 - alert: PerfdMfuDrop
   expr: |
     (
@@ -160,10 +166,10 @@
   annotations:
     summary: "Run {{ $labels.run }} is at {{ $value | humanizePercentage }} of its usual MFU"
     description: >-
-      It has been slower for ten minutes. Look for a hot or slow GPU, a slow loader, or a change
-      in the batches.
+      The run has been slower than usual for ten minutes. Look for a hot or slow GPU, a slow data
+      loader, or a change in the batches.
 
-# This comes with the alert of the stall, and says where to look.
+# This alert fires together with the alert for the stall, and says which rank to look at.
 - alert: PerfdRankHung
   expr: |
     @{ranks_with("hung_rank")}
@@ -174,7 +180,8 @@
   annotations:
     summary: "Rank {{ $labels.rank }} holds up run {{ $labels.run }}@{its_place}"
     description: >-
-      It stopped first or fell silent. Take its stack, and read its node's kernel log.
+      This rank stopped first, or it no longer reports. Run `perfd stacks` to see where it is, and
+      read its node's kernel log.
 
 - alert: PerfdSlowDevice
   expr: |
@@ -185,8 +192,8 @@
   annotations:
     summary: "Rank {{ $labels.rank }} of run {{ $labels.run }} computes slower than its peers@{its_place}"
     description: >-
-      It takes more time for each FLOP, and every rank waits for it. Check its GPU's clocks and
-      power limit, or replace its node.
+      This rank takes more time for each FLOP, and the other ranks wait for it. Check its GPU's
+      clocks and power limit, or replace its node.
 
 - alert: PerfdSlowHost
   expr: |
@@ -213,10 +220,10 @@
   annotations:
     summary: "{{ with $labels.pipeline_stage }}Stage {{ . }}{{ else }}A stage{{ end }} holds up the pipeline of run {{ $labels.run }}"
     description: >-
-      It works longer in each step than the other stages, and they wait for it. Give it fewer
-      layers. If the stages have equal work, check its GPUs' clocks.
+      This stage works longer in each step than the other stages, and they wait for it. Give it
+      fewer layers. If the stages have equal work, check the clocks of this stage's GPUs.
 
-# A bottleneck is a chance to save money, and no outage.
+# A bottleneck is a chance to save money. It is not an outage.
 - alert: PerfdBottleneck
   expr: |
     run_cause:perfd_bottleneck:ratio @{with_usual_labels}
@@ -226,7 +233,7 @@
   annotations:
     summary: "Run {{ $labels.run }} spends {{ $value | humanizePercentage }} of its step time on {{ $labels.cause }}"
     description: >-
-      The finding in `perfd top` gives the MFU without this cause, and the usual fix.
+      Run `perfd top` to see the usual fix, and what the MFU would be without this cause.
 
 - alert: PerfdSlowInput
   expr: |
@@ -237,7 +244,8 @@
   annotations:
     summary: "{{ with $labels.rank }}Rank {{ . }} of run{{ else }}Run{{ end }} {{ $labels.run }} waits for data{{ if $labels.rank }}@{its_place}{{ end }}"
     description: >-
-      For @{slow_input.share} of its time or more. Check its loader's workers, its shard and its storage.
+      Waiting for data takes @{slow_input.share} of the time or more. Check the data loader's
+      workers, the shard and the storage.
 
 - alert: PerfdImbalance
   expr: |
@@ -248,7 +256,8 @@
   annotations:
     summary: "Rank {{ $labels.rank }} of run {{ $labels.run }} is given more work than its peers@{its_place}"
     description: >-
-      They wait for it at every step. Shuffle across shards, or balance the batches by length.
+      The other ranks wait for this rank at every step. Shuffle across shards, or balance the
+      batches by length.
 
 # Heat has an alert of its own.
 - alert: PerfdRankThrottled
@@ -261,9 +270,10 @@
   annotations:
     summary: "The GPU of rank {{ $labels.rank }} of run {{ $labels.run }} is throttled@{its_place}"
     description: >-
-      Its hardware holds its clocks down. Check its power supply, or move the run off its node.
+      The hardware has lowered this GPU's clocks. Check the GPU's power supply, or move the run off
+      this node.
 
-# For what PerfdMfuDrop does not see: a smaller or slower fall, or a run without an MFU.
+# This alert finds what PerfdMfuDrop misses: a smaller or slower fall, or a run without an MFU.
 - alert: PerfdSlowdown
   expr: |
     (
@@ -276,8 +286,8 @@
   annotations:
     summary: "Run {{ $labels.run }} is slower than it was"
     description: >-
-      Outside its pauses, it does clearly less than at its earlier pace. Look at its other
-      findings, and at its memory.
+      The run's throughput is clearly lower than before. Pauses are not counted. Look at the run's
+      other findings, and at its memory use.
 
 - alert: PerfdStageSlowdown
   expr: |
@@ -286,9 +296,10 @@
   labels:
     severity: warning
   annotations:
-    summary: "Rank {{ $labels.rank }} of run {{ $labels.run }} prepares its data ever more slowly@{its_place}"
+    summary: "Rank {{ $labels.rank }} of run {{ $labels.run }} prepares its data more slowly than before@{its_place}"
     description: >-
-      A stage such as tokenizing is at @{stage_slowdown.rest} its earlier rate or less. Look at its memory.
+      A stage such as tokenizing runs at @{stage_slowdown.rest} its earlier rate or less. Look at
+      this rank's memory use.
 
 - alert: PerfdUnknownPeak
   expr: |
@@ -303,8 +314,8 @@
   annotations:
     summary: "Run {{ $labels.run }} has a device whose peak is unknown"
     description: >-
-      Its daemon gives no MFU. Add the device and precision to the daemon's --peaks file, or
-      set PERFD_PEAK_TFLOPS in the trainer.
+      The daemon cannot compute MFU without the device's peak FLOP/s. Add the device and precision
+      to the daemon's --peaks file, or set PERFD_PEAK_TFLOPS in the trainer.
 
 - alert: PerfdImplausibleMfu
   expr: |
@@ -317,10 +328,10 @@
   labels:
     severity: warning
   annotations:
-    summary: "Run {{ $labels.run }} claims more FLOPs than its peak"
+    summary: "Run {{ $labels.run }} reports more FLOP/s than its peak"
     description: >-
-      Its counts or its peak are wrong. Check cumulative, shared_by, scope, devices and
-      precision in the trainer.
+      Either the run's FLOP counts or its peak FLOP/s are wrong. Check cumulative, shared_by, scope,
+      devices and precision in the trainer.
 
 # The runs that have stopped, with their state, or 0 if they have no series. A node that is down
 # confirms the trouble, so its run need not wait for its own alert. The last part bridges the time
@@ -381,7 +392,8 @@
       "fault", "rank", "", ""
     )
 
-# An attempt that was just starting is in trouble. A GPU that stopped an earlier one may not be why.
+# A new attempt stopped just after its start. The GPU that stopped an earlier attempt may not be
+# the cause.
 - record: run:perfd_stopped_again:info
   expr: |
     group by (run) (

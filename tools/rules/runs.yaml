@@ -8,7 +8,8 @@
       )
     )
 
-# Above 1, two jobs share the name, or a daemon is scraped twice.
+# The share of the run's devices that report. Above 1, two jobs use the same run name,
+# or a daemon is scraped twice.
 - record: run:perfd_coverage:ratio
   expr: |
     sum by (run) (perfd_local_devices) / run:perfd_world:devices
@@ -27,7 +28,7 @@
       / (sum by (run) (perfd_local_devices and perfd_run_tokens_per_second) > 0)
     unless run:perfd_coverage:ratio > 1
 
-# Present while every device of the run is on a daemon that sees no trouble.
+# A run is whole while each of its devices reports to a daemon that sees no failure or stall.
 - record: run:perfd_whole:info
   expr: |
     group by (run) (
@@ -37,7 +38,8 @@
       ) >= run:perfd_world:devices
     )
 
-# A daemon whose trouble is an earlier attempt's: the run is whole on daemons that came later.
+# A daemon whose failure or stall belongs to an earlier attempt. The run is whole on other daemons,
+# where it started later.
 - record: instance_run:perfd_abandoned:info
   expr: |
     group without (state) (perfd_run_state{state=~"failed|silent|stalled"} == 1)
@@ -85,16 +87,17 @@
     unless on (run) (last_over_time(perfd_local_devices[5m]) > 0 unless perfd_local_devices)
     unless on (run) last_over_time(ALERTS{alertname="PerfdRunStalled", alertstate="firing"}[2m])
 
-# The state, but only when it says whether the run lives. Once a failed rank has expired, the
-# peers that stalled or exited after it must not pass for a recovery. Nor must a new start.
+# The state, but only when it shows whether the run is alive. After a failed rank has expired, the
+# ranks that stalled or exited after it must not count as a recovery. A new start must not either.
 - record: run:perfd_decisive_state:code
   expr: |
     (run:perfd_state:code <= @{code.silent} unless run:perfd_silent_together:info)
     or run:perfd_state:code == @{code.running}
     or (run:perfd_state:code >= @{code.exited} and run:perfd_whole:info)
 
-# A pause that one node marks is a stall or a long step on the others. So pauses are those of
-# the daemon with the most, stalls those that all see, and the rest is a mean by peak.
+# If only one node calls pause(), the other nodes see a stall or a long step. So this rule takes
+# the largest pause share of any daemon, and the smallest stall share. The other shares are means,
+# weighted by peak FLOP/s.
 - record: run_use:perfd_peak_used:ratio
   expr: |
     max by (run, use) (
@@ -121,8 +124,8 @@
       )
     ) unless on (run) run:perfd_coverage:ratio > 1
 
-# To a daemon, a wait for a slower rank on another node looks like communication. So that is
-# the least that any daemon has, and waiting is what the other causes leave.
+# To a daemon, a wait for a slower rank on another node looks like communication. So communication
+# is the smallest share that any daemon reports. Waiting is what remains after the other causes.
 - record: run_cause:perfd_unused_known:ratio
   expr: |
     min by (run, cause) (
@@ -165,7 +168,7 @@
       and ignoring (cause) perfd_local_devices > 0
     ) < on (run) group_left () count by (run) (perfd_local_devices > 0)
 
-# The lowest is that of the daemon that knows of every pause.
+# The daemon that knows of every pause has the lowest goodput, so this takes the minimum.
 - record: run:perfd_goodput:ratio
   expr: |
     min by (run) (perfd_run_goodput_ratio and perfd_local_devices > 0)

@@ -101,7 +101,7 @@ class _Usage:
 
     @_shared("run_cause:perfd_pause_seconds:increase2m")
     def _pauses(self) -> str:
-        """A pause that one node marks holds up all. The others see a stall, or a long step."""
+        """A pause() on one node holds up all nodes. The others see a stall, or a long step."""
         longest = f"""max by (run, activity) (
             {self._daemons_activities(ANY_PAUSE)}
             / ignoring (activity) group_left () {self._devices})"""
@@ -256,12 +256,12 @@ RECORDS = (
     _total("run:perfd_model:flops", "Model FLOP/s.", lambda span: _Usage(span).flops("model")),
     _total(
         "run:perfd_hardware:flops",
-        "The same with padding and recomputation.",
+        "Model FLOP/s, plus padding and recomputation.",
         lambda span: _Usage(span).all_flops(),
     ),
     _total(
         "run:perfd_capacity:flops",
-        "The peak FLOP/s that those are divided by.",
+        "The peak FLOP/s that MFU and HFU are divided by.",
         lambda span: _Usage(span).flops("capacity"),
     ),
     _total(
@@ -271,7 +271,7 @@ RECORDS = (
     ),
     _total(
         "run:perfd_after_startup:devices",
-        "The devices that those are divided by.",
+        "Devices that the run holds, without start-up.",
         lambda span: _Usage(span).time_after_startup(),
     ),
     _total(

@@ -7,7 +7,7 @@ affinity:
         - matchExpressions:
             - { key: cloud.google.com/gke-accelerator, operator: Exists }
 
-# It still runs as a user that is not root.
+# perfd still runs as a user that is not root.
 securityContext:
   privileged: true
   allowPrivilegeEscalation: true # Kubernetes refuses `privileged` without this

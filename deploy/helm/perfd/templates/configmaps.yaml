@@ -22,7 +22,7 @@ data:
 
 {{- if .Values.dashboards.enabled }}
 {{- $folder := include "perfd.dashboardFolder" . }}
-{{- /* Both sets have the same names, so each shows what the other lacks. */}}
+{{- /* Both sets of dashboards have the same file names. Listing both finds a file that one set lacks. */}}
 {{- $names := list }}
 {{- range $path, $_ := .Files.Glob "grafana/dashboards*/*.json" }}{{ $names = append $names (base $path) }}{{ end }}
 {{- range $name := $names | uniq | default (list "*.json") }}

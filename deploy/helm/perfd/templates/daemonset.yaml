@@ -11,13 +11,13 @@ spec:
       {{- include "perfd.selector" . | nindent 6 }}
   updateStrategy:
     rollingUpdate:
-      maxUnavailable: 10% # a restart costs training nothing
+      maxUnavailable: 10% # restarting the daemon does not interrupt training
   template:
     metadata:
       labels:
         {{- include "perfd.selector" . | nindent 8 }}
       annotations:
-        # The daemon reads these at start, so a change must restart it.
+        # The daemon reads the tokens and peaks at start, so a change to them must restart it.
         checksum/settings: {{ print .Values.token.value (include "perfd.peaks" .) ((.Values.readToken).value | default "") | sha256sum }}
         {{- with .Values.podAnnotations }}{{ include "perfd.strings" . | nindent 8 }}{{ end }}
     spec:
@@ -35,7 +35,7 @@ spec:
         {{- include "perfd.podSecurityContext" . | nindent 8 }}
       containers:
         - name: perfd
-          {{- $repository := required "set image.repository to where you pushed perfd's image" .Values.image.repository }}
+          {{- $repository := required "set image.repository to the repository that you pushed perfd's image to" .Values.image.repository }}
           image: {{ printf "%s:%v" $repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:

@@ -20,7 +20,7 @@ spec:
         {{- else }}
         ca:
           secret: { name: {{ quote . }}, key: ca.crt }
-        serverName: {{ required "Prometheus dials each pod's IP address, so set tls.serverName to a DNS name in the certificate, or set podMonitor.tlsConfig" $.Values.tls.serverName | quote }}
+        serverName: {{ required "Prometheus connects to each pod's IP address, so set tls.serverName to a DNS name in the certificate, or set podMonitor.tlsConfig" $.Values.tls.serverName | quote }}
         {{- end }}
       {{- end }}
       {{- with include "perfd.readSecretName" . }}
@@ -28,7 +28,7 @@ spec:
         type: Bearer
         credentials: { name: {{ quote . }}, key: token }
       {{- end }}
-      # A node's series carry its name, and go on when its pod is replaced.
+      # `instance` is the node's name, so a node's series continue when its pod is replaced.
       relabelings:
         - { action: replace, sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: instance }
         - { action: labeldrop, regex: pod }

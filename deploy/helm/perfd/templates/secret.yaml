@@ -1,6 +1,6 @@
 {{- if .Values.token.existingSecret }}
 {{- if or .Values.token.value .Values.token.namespaces }}
-{{- fail "token.existingSecret does not go with token.value or token.namespaces" }}
+{{- fail "token.existingSecret cannot be used together with token.value or token.namespaces" }}
 {{- end }}
 {{- else }}
 {{- $kept := dig "data" "token" "" (lookup "v1" "Secret" .Release.Namespace (include "perfd.secretName" .)) }}
