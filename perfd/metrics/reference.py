@@ -7,8 +7,8 @@ _INTRODUCTION = """\
 
 <!-- Generated from perfd/metrics/catalog.py by `make docs`. -->
 
-`GET /metrics` serves these, in base units and with ratios from 0 to 1. What is not known is
-absent, never 0. [What the numbers mean](meanings.md) has the definitions and the queries.
+`GET /metrics` serves these series. They use base units, and ratios go from 0 to 1. An unknown value
+is absent, never 0. [What the numbers mean](meanings.md) has definitions and queries.
 
 The reply is Prometheus's text format, or OpenMetrics if the `Accept` header asks for it. It is
 gzipped if `Accept-Encoding` allows that. Prometheus sends both headers by itself.

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from pytest import approx
 
+import perfd
 from perfd.server.daemon import Daemon
 from perfd.server.settings import Address, Settings
 from tests.metrics.golden import golden_scrape
@@ -70,6 +71,7 @@ def test_the_golden_scrape_keeps_every_released_series():
         return {(s.name, *sorted(s.labels.items())): s.value for s in Series(text).samples}
 
     released = (HERE / "scrape-81f5a2f.prom").read_text(encoding="utf-8")
+    released = released.replace('version="0.1.0"', f'version="{perfd.__version__}"')
     # This series has gained one label.
     old = series(released.replace("perfd_run_info{", 'perfd_run_info{flops_source="reported",'))
     new = series(golden_scrape())

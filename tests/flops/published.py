@@ -11,12 +11,13 @@ INTRODUCTION = """\
 
 <!-- Generated from tests/flops/published.jsonl by `make docs`. -->
 
-Each row is a published training result, beside what [`perfd.flops`](flops.md) gives for the same
-shape, length and throughput. The figures are MFU, or else TFLOP/s per device. The attention
-convention is the one that reproduces the source, and nothing else is set for a row. The tolerance
-allows for the source's rounding. Where a source names only the model, its well-known shape was
-filled in, and PaLM is written as a llama, which has the same matmuls. These are the sources'
-measurements, not perfd's.
+Each row has a published training result, and what [`perfd.flops`](flops.md) gives for the same
+model, length and throughput. The figures are MFU, or else TFLOP/s for each device. The sources
+measured the throughput, and perfd only recomputes the figure.
+
+A row sets only the attention convention that reproduces its source. The tolerance allows for the
+source's rounding. If a source names only the model, the row uses that model's well-known shape.
+PaLM is written as a llama, which has the same matmuls.
 
 | Result | Length | Devices | Attention | Published | perfd | Off by | Tolerance | Source |
 |---|--:|---|---|--:|--:|--:|--:|---|

@@ -1040,5 +1040,5 @@ def test_alert(scenario, fires, quiet, tmp_path):
 def test_each_alert_has_both_kinds_of_case_and_an_entry_in_the_docs():
     assert {fires for _, fires, _ in CASES} - {None} == set(ALERTS)
     assert {quiet for _, _, quiet in CASES} - {None} == set(ALERTS)
-    sections = re.findall(r"^### (Perfd\w+): (\w+)", (ROOT / "docs/alerts.md").read_text(), re.M)
+    sections = re.findall(r"^### (Perfd\w+): (\w+)", (ROOT / "docs/on-call.md").read_text(), re.M)
     assert sorted(sections) == sorted((n, rule["labels"]["severity"]) for n, rule in ALERTS.items())

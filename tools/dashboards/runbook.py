@@ -10,7 +10,7 @@ from grafana_foundation_sdk.models.text import TextMode
 from tools.dashboards import panels
 from tools.rules import runbook_panel
 
-_MANUAL = Path(__file__).parents[2] / "docs/alerts.md"
+_MANUAL = Path(__file__).parents[2] / "docs/on-call.md"
 _SECTION = re.compile(r"^### ((Perfd\w+).*?)\n\n(.*?)(?=^#|\Z)", re.MULTILINE | re.DOTALL)
 
 

@@ -1,6 +1,14 @@
 """Stand-ins for the CUDA calls of Megatron. Import this module before Megatron.
 
 With a GPU it changes nothing. Without one, other code still sees that there is no CUDA.
+
+- Tensors for `cuda` go to the CPU, and Megatron's start-up sees one GPU.
+- Streams, events, `synchronize`, memory statistics and the random state do nothing.
+- An all-to-all gets its sizes as lists, and `torch.compile` is off.
+
+Transformer Engine is missing, so the tests run Megatron's local layers. Packed rows and MLA use
+torch's attention. Two checks for that library's classes are off, and the dataset helpers are not
+compiled.
 """
 
 import contextlib

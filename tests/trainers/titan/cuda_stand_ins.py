@@ -1,6 +1,12 @@
 """Stand-ins for what torchtitan needs from CUDA, so that it trains on CPU ranks.
 
 This module knows nothing of perfd. Call `install` before torchtitan is imported.
+
+- The device is the CPU, with a name and memory statistics.
+- Dense attention with the same mask replaces the flex kernel.
+- `set_pg_timeouts` does nothing.
+- For gloo, FSDP adds the gradients first and then divides them.
+- For version 0.4, two imports and one argument of torch 2.15 are added.
 """
 
 import importlib
