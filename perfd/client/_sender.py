@@ -15,7 +15,7 @@ from perfd.client._log import WarnOnce, warn
 from perfd.client._notices import Backoff, Notices
 from perfd.client._options import Options
 from perfd.client._recording.recorder import Recorder
-from perfd.client._transport import Connection, DaemonError, RefusedError
+from perfd.client._transport import Connection, DaemonError, RefusedError, tls_fix
 from perfd.protocol import MAX_SECONDS, PAUSE_LIMIT_SECONDS, SNAPSHOTS_PATH, Snapshot, Status
 
 _TIMEOUT_SECONDS = 5.0
@@ -27,6 +27,15 @@ class _Request(NamedTuple):
     status: Status = "running"
     may_change: bool = False  # the process lives on, and may still fail or finish
     on_sent: Callable[[], None] | None = None  # set at the start of a pause
+
+
+def _not_delivered(url: str, error: DaemonError) -> str:
+    if fix := tls_fix(error):
+        return f"the TLS connection to {url} failed ({error}). Training goes on. {fix}"
+    return (
+        f"no daemon answers at {url} ({error}). Training goes on, and perfd keeps trying. "
+        "Start `perfd serve`, or set PERFD_DISABLED=1"
+    )
 
 
 class Sender:
@@ -58,7 +67,10 @@ class Sender:
             threading.Thread(target=self._run, name="perfd-sender", daemon=True).start()
         except Exception as error:
             reraise_interrupt(error)
-            problem = f"its thread cannot start ({error}). Training goes on, and perfd tries again"
+            problem = (
+                f"the thread that sends reports cannot start ({error}). Training goes on, and "
+                "perfd tries again"
+            )
             self._log.warn("thread", problem)
         else:
             self.has_started = True
@@ -139,7 +151,7 @@ class Sender:
             if figures is None and reply.get("result") == "stale":
                 return  # the script has taken over from this session
             if not isinstance(figures, dict):
-                raise DaemonError("the reply is not a perfd daemon's")
+                raise DaemonError("the reply is not from a perfd daemon")
             self.reply = (time.monotonic(), figures)
             limits = [reply.get(key, 0) for key in ("stall_after_seconds", "start_limit_seconds")]
             limits.append(reply.get("pause_limit_seconds", PAUSE_LIMIT_SECONDS))
@@ -154,10 +166,7 @@ class Sender:
             self.error = error
             self._warn(f"{self._options.url} refuses this rank's snapshots ({error})")
         except DaemonError as error:
-            self._warn(
-                f"no daemon answers at {self._options.url} ({error}). Training goes on, and "
-                "delivery resumes by itself. Start `perfd serve`, or set PERFD_DISABLED=1"
-            )
+            self._warn(_not_delivered(self._options.url, error))
         except Exception as error:
             self.error = error
             self._warn(f"sending a snapshot failed, and training goes on: {error!r}")

@@ -10,6 +10,13 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
+_TLS_FIXES = {  # by a part of the error
+    "uses TLS": "Use https:// in PERFD_URL",
+    "WRONG_VERSION_NUMBER": "That port does not use TLS. Use http:// in PERFD_URL",
+    "CERTIFICATE_VERIFY_FAILED": "Use an address that the daemon's certificate names. If a private "
+    "authority has signed the certificate, add that authority to the file in SSL_CERT_FILE",
+}
+
 
 class DaemonError(Exception):
     """The daemon was not reached, or what answered is not one."""
@@ -17,6 +24,11 @@ class DaemonError(Exception):
 
 class RefusedError(DaemonError):
     """The daemon understood and said no."""
+
+
+def tls_fix(error: DaemonError) -> str | None:
+    """Return what to do about an error, if its cause is TLS and not a missing daemon."""
+    return next((fix for part, fix in _TLS_FIXES.items() if part in str(error)), None)
 
 
 @functools.cache
@@ -117,7 +129,7 @@ class Connection:
             raise DaemonError("HTTP 404: the URL should be the daemon's root, without a path")
         if 400 <= status < 500 and isinstance(reply, dict) and "detail" in reply:
             raise RefusedError(f"HTTP {status}: {str(reply['detail'])[:500]}")
-        raise DaemonError(f"HTTP {status}, and not a perfd daemon's reply")
+        raise DaemonError(f"HTTP {status}, and the reply is not from a perfd daemon")
 
     def _exchange(
         self, path: str, body: bytes | None, on_sent: Callable[[], None] | None

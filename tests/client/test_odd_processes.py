@@ -46,7 +46,10 @@ def test_a_thread_that_fails_to_start_is_tried_again(daemon, request, failures, 
     """
     name = request.node.name
     result = run_python(code, {**daemon.env, "PERFD_RUN": name, "PERFD_PEAK_TFLOPS": 1})
-    assert (result.stdout, result.stderr.count("its thread cannot start")) == ("2\n", 1)
+    assert (result.stdout, result.stderr.count("the thread that sends reports cannot start")) == (
+        "2\n",
+        1,
+    )
     assert daemon.runs()[name]["trained_tokens"] == 50
 
 

@@ -66,6 +66,21 @@ def test_a_trainer_reaches_a_daemon_behind_tls_only_if_it_trusts_the_certificate
     assert daemon.runs()["job"]["trained_tokens"] == 5
 
 
+def test_after_a_certificate_error_the_log_says_how_to_trust_the_daemon(serve, tmp_path):
+    with tls_proxy(tmp_path, serve().address) as (url, _):
+        log = run_python(TRAINER, {**ENV, "PERFD_URL": url}).stderr
+    assert f"the TLS connection to {url} failed" in log
+    assert "add that authority to the file in SSL_CERT_FILE" in log
+    assert "no daemon answers" not in log
+    assert "perfd serve" not in log
+
+
+def test_with_https_to_a_daemon_without_tls_the_log_says_to_use_http(serve):
+    log = run_python(TRAINER, {**ENV, "PERFD_URL": f"https://{serve().address}"}).stderr
+    assert "That port does not use TLS. Use http:// in PERFD_URL" in log
+    assert "perfd serve" not in log
+
+
 def test_no_token_is_written_anywhere(serve):
     daemon = serve("--token", "s3cret", "--allow-from", "10.0.0.0/8")
     written = [daemon.post(snapshot("job", 1), Authorization="Bearer s3cret-too")]
