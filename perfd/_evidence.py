@@ -20,31 +20,48 @@ EvidenceRequest = Literal["stacks", "collectives"]
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Frame(Strict):
-    file: str = described("For a library, the path below site-packages.")
-    line: int = described("0 if it is unknown.", ge=0, le=MAX_INTEGER)
+    file: str = described("The file's path. For a library, it is the path below site-packages.")
+    line: int = described("The line number, or 0 if it is unknown.", ge=0, le=MAX_INTEGER)
     function: str
-    library: bool = described("Whether it is in an installed package or in Python's own.", False)
+    library: bool = described(
+        "Whether the file is in an installed package or in Python's standard library.", False
+    )
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Stack(Strict):
     thread: str = described("The thread's name.", "")
-    frames: tuple[Frame, ...] = described("The innermost is last.", (), max_length=MAX_FRAMES)
-    omitted: int = described("Frames that were left out.", 0, ge=0, le=MAX_INTEGER)
-    omitted_at: int = described("The frames that come before those.", 0, ge=0, le=MAX_FRAMES)
+    frames: tuple[Frame, ...] = described(
+        "The stack's frames. The innermost is last.", (), max_length=MAX_FRAMES
+    )
+    omitted: int = described("The number of frames that were left out.", 0, ge=0, le=MAX_INTEGER)
+    omitted_at: int = described(
+        "The number of frames that come before the omitted ones.", 0, ge=0, le=MAX_FRAMES
+    )
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Collectives(Strict):
     """How far this rank has come in one process group, by torch's flight recorder."""
 
-    group: str = described("The backend and the group's name. It is the same on all members.")
-    entered: int = described("The number of its latest collective.", ge=0, le=MAX_INTEGER)
-    pending: str | None = described("Its oldest unfinished operation, such as all_reduce.", None)
-    number: int | None = described(
-        "That one's number. Unset for a send or a receive.", None, ge=0, le=MAX_INTEGER
+    group: str = described(
+        "The backend and the group's name. It is the same on all members of the group."
     )
-    elements: int | None = described("The size of its input.", None, ge=0, le=MAX_INTEGER)
+    entered: int = described(
+        "The number of the latest collective that this rank entered.", ge=0, le=MAX_INTEGER
+    )
+    pending: str | None = described(
+        "This rank's oldest unfinished operation, such as all_reduce.", None
+    )
+    number: int | None = described(
+        "The number of the `pending` operation. Unset for a send or a receive.",
+        None,
+        ge=0,
+        le=MAX_INTEGER,
+    )
+    elements: int | None = described(
+        "The input size of the `pending` operation, in elements.", None, ge=0, le=MAX_INTEGER
+    )
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -52,12 +69,14 @@ class Stacks(Strict):
     """Where this process is, as of this snapshot."""
 
     threads: tuple[Stack, ...] = described(
-        "The training thread, and then those that run its backward pass.",
+        "The stack of the training thread, and then those of the threads that run its backward "
+        "pass.",
         (),
         max_length=MAX_THREADS,
     )
     collectives: tuple[Collectives, ...] | None = described(
-        "Groups with an unfinished operation come first, the oldest first. Unset if unknown.",
+        "This rank's progress in each process group. Groups with an unfinished operation come "
+        "first, the oldest first. Unset if unknown.",
         None,
         max_length=MAX_GROUPS,
     )
@@ -67,11 +86,15 @@ class Stacks(Strict):
 class Failure(Strict):
     """An exception. Under PERFD_EVIDENCE=0, only `from_a_peer` is set."""
 
-    exception: str = described("Its type. Empty if it is unknown.", "")
-    message: str = described("Its first line.", "")
-    traceback: Stack = described("Where it was raised.", Stack())
+    exception: str = described("The exception's type. Empty if it is unknown.", "")
+    message: str = described("The first line of the exception's message.", "")
+    traceback: Stack = described("Where the exception was raised.", Stack())
     from_a_peer: bool = described("Whether a collective lost a peer or timed out.", False)
-    out_of_memory: bool = described("If so, the snapshot's `memory` was read after it.", False)
+    out_of_memory: bool = described(
+        "Whether the process ran out of memory. If so, the snapshot's `memory` was read after the "
+        "error.",
+        False,
+    )
 
 
 def stack_of(thread: str, frames: Sequence[Frame]) -> Stack:

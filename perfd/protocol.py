@@ -137,12 +137,12 @@ def _number_of(description: str, default: int | None = 1) -> Any:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Work(Strict):
-    """Running totals of one process, not yet divided by `shared_by`. None may ever fall."""
+    """Running totals of one process, not yet divided by `shared_by`. They must never fall."""
 
     tokens: float = _amount("Tokens, without padding.", MISSING)
     flops: float = _amount(
-        "The whole model's forward and backward FLOPs over those tokens, without recomputation. "
-        "0 for some tokens counts as unknown, and gives no MFU."
+        "The whole model's forward and backward FLOPs over those tokens, without recomputation. If "
+        "there are tokens and this is 0, the FLOPs count as unknown and there is no MFU."
     )
     padding_tokens: float = _amount("Padding positions that were run.")
     padding_flops: float = _amount("FLOPs spent on padding.")
@@ -155,7 +155,7 @@ class TimedWork(Work):
     """Running totals from the report that ended warm-up (left out) to a later one (included)."""
 
     seconds: float = _seconds("Monotonic time between those two reports.")
-    steps: float = _amount("The rise in `step` between them.")
+    steps: float = _amount("The increase in `step` between those two reports.")
     token_seconds: float | None = _seconds(
         "The part of `seconds` whose tokens are known. Default: all.", None
     )
@@ -166,15 +166,15 @@ class TimedWork(Work):
         "The part of `seconds` that `steps` took. Default: all.", None
     )
     data_seconds: float = _seconds("The part of `seconds` spent waiting for data.", 0)
-    eval_seconds: float = _seconds("The part spent on evaluation.", 0)
-    checkpoint_seconds: float = _seconds("The part spent on checkpoints.", 0)
-    other_seconds: float = _seconds("The part spent in other pauses.", 0)
-    stalled_seconds: float = _seconds("The part spent in stalls.", 0)
+    eval_seconds: float = _seconds("The part of `seconds` spent on evaluation.", 0)
+    checkpoint_seconds: float = _seconds("The part of `seconds` spent on checkpoints.", 0)
+    other_seconds: float = _seconds("The part of `seconds` spent in other pauses.", 0)
+    stalled_seconds: float = _seconds("The part of `seconds` spent in stalls.", 0)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class LastStep(Strict):
-    """`timed` as it stood at the two ends of the latest whole step or steps."""
+    """The values of `timed` at the start and the end of the latest whole step or steps."""
 
     start: TimedWork
     end: TimedWork
@@ -184,15 +184,21 @@ class LastStep(Strict):
 class TimeSpent(Strict):
     """Seconds by activity, up to the snapshot, open pauses included. They sum to wall time."""
 
-    step: float = _seconds("Between reports after warm-up, and in nothing below.", 0)
+    step: float = _seconds(
+        "Time between reports after warm-up that belongs to no other activity.", 0
+    )
     data: float = _seconds("Waiting for data.", 0)
     eval: float = _seconds("Evaluating.", 0)
-    checkpoint: float = _seconds("Saving.", 0)
+    checkpoint: float = _seconds("Saving checkpoints.", 0)
     other: float = _seconds("In other pauses, or between the last report and the end.", 0)
-    stalled: float = _seconds("Gaps past the stall limit, less the usual gap.", 0)
+    stalled: float = _seconds(
+        "Gaps between reports that exceeded the stall limit, minus the usual gap.", 0
+    )
     startup: float = _seconds("From the start of the process to the end of warm-up.", 0)
     restart: float = _seconds("From a checkpoint to the start of the process that loaded it.", 0)
-    undecided: float = _seconds("Since the latest report: a step so far, but it may stall.", 0)
+    undecided: float = _seconds(
+        "Time since the latest report. It counts as step time unless it turns into a stall.", 0
+    )
 
     @classmethod
     def from_values(cls, values: Iterable[float]) -> "TimeSpent":
@@ -243,7 +249,7 @@ _get_time_fields = attrgetter(*_TIME_FIELDS)
 class Compute(Strict):
     """Running totals of this rank's own work before it meets a collective, since warm-up."""
 
-    seconds: float = _seconds("The time that it took.")
+    seconds: float = _seconds("The time that this work took.")
     flops: float = _amount("FLOPs of the same steps, with padding and recomputation.")
     flops_seconds: float = _seconds("The part of `seconds` whose FLOPs are known.", 0)
 
@@ -269,54 +275,76 @@ def _by_phase(description: str) -> Any:
 class Phases(Strict):
     """This rank's step time by phase, from the end of warm-up to the latest report."""
 
-    seconds: dict[str, float] = _by_phase("By phase. Their sum is the step time.")
-    during_data_seconds: dict[str, float] = _by_phase("The parts of those inside waits for data.")
-    outside_update_seconds: float = _seconds("In named phases that hold no training pass.", 0)
-    passes: Compute | None = described("Forward and backward time of the steps that had it.", None)
-    waited_steps: float = _amount("The steps that had any communication.")
-    steps: tuple[StepTimes, ...] = described("The latest few.", (), max_length=MAX_STEP_TIMES)
+    seconds: dict[str, float] = _by_phase("Seconds by phase. Their sum is the step time.")
+    during_data_seconds: dict[str, float] = _by_phase(
+        "The part of each phase's seconds that was inside a wait for data."
+    )
+    outside_update_seconds: float = _seconds(
+        "Time in named phases that contain no training pass.", 0
+    )
+    passes: Compute | None = described(
+        "Forward and backward time of the steps in which those passes were timed.", None
+    )
+    waited_steps: float = _amount("The number of steps that had any communication.")
+    steps: tuple[StepTimes, ...] = described(
+        "The times of the latest few steps.", (), max_length=MAX_STEP_TIMES
+    )
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class LongPhases(Strict):
     """Named phases and compilations. They count as a stall only after --pause-limit."""
 
-    seconds: float = _seconds("Their time so far, each up to that limit.")
-    open_seconds: float | None = _seconds("For how long the open one has had no report.", None)
-    seconds_since: float = _seconds("Time since the latest one ended, or passed the limit.", 0)
+    seconds: float = _seconds("The time in such phases so far. Each counts up to --pause-limit.")
+    open_seconds: float | None = _seconds(
+        "How long the current phase has lasted without a report.", None
+    )
+    seconds_since: float = _seconds(
+        "Time since the latest such phase ended, or exceeded the limit.", 0
+    )
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Memory(Strict):
-    """In bytes. The last three are the accelerator allocator's, over this process's devices."""
+    """Memory in bytes. All but `resident` come from the allocator of this process's devices."""
 
     resident: float | None = _amount("The process's resident size.", None)
-    allocated: float | None = _amount("Held by tensors.", None)
-    reserved: float | None = _amount("Held by the allocator.", None)
-    peak: float | None = _amount("The most that tensors have held.", None)
+    allocated: float | None = _amount("Memory that tensors hold.", None)
+    reserved: float | None = _amount("Memory that the allocator holds.", None)
+    peak: float | None = _amount("The most memory that tensors have held.", None)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Stage(Strict):
-    """Work that is not training, such as tokenizing, as of its latest update."""
+    """A preparation stage, such as tokenizing, as of its latest update."""
 
-    name: str = described("Different for each of a snapshot's stages.", min_length=1)
-    done: float = _amount("Items done. A fall starts the stage over.", MISSING)
-    total: float | None = _amount("Items in all, if known.", None)
-    first_done: float = _amount("`done` at its first update.")
-    seconds: float = _seconds("From its first update to its latest.")
-    idle_seconds: float = _seconds("Since its latest update.", 0)
+    name: str = described(
+        "The preparation stage's name. It must be unique within a snapshot.", min_length=1
+    )
+    done: float = _amount("Items done. If the number falls, the stage starts again.", MISSING)
+    total: float | None = _amount("The total number of items, if known.", None)
+    first_done: float = _amount("The value of `done` at the stage's first update.")
+    seconds: float = _seconds("Time from the stage's first update to its latest update.")
+    idle_seconds: float = _seconds("Time since the stage's latest update.", 0)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Resumed(Strict):
     """This rank's totals over the whole run: those of the state that it loaded, and its own."""
 
-    tokens: float = _amount("As `total.tokens`.", MISSING)
-    flops: float | None = _amount("As `total.flops`. Unset if some are not known.", None)
-    estimated: bool = described("Whether they may be inexact, as from another rank's state.", False)
-    spent: TimeSpent = described("Since the run's first process started.")
-    redone_steps: float = _amount("Steps that this process has itself gone back by.")
+    tokens: float = _amount("Tokens, counted like `total.tokens`.", MISSING)
+    flops: float | None = _amount(
+        "FLOPs, counted like `total.flops`. Unset if some are not known.", None
+    )
+    estimated: bool = described(
+        "Whether these totals are estimates, for example because they come from another rank's "
+        "state.",
+        False,
+    )
+    spent: TimeSpent = described("Time by activity since the run's first process started.")
+    redone_steps: float = _amount(
+        "Steps that this process has repeated after going back to an earlier step."
+    )
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -327,22 +355,26 @@ class Parallelism(Strict):
     pipeline: int = _number_of("Ranks in one pipeline.")
     context: int = _number_of("Ranks that split a sequence.")
     expert: int = _number_of("Ranks that split the experts of a layer.")
-    stage: int = described("This rank's place in its pipeline.", 0, ge=0, le=MAX_RANKS)
-    chunks: int = _number_of("Parts of the model on each rank, if the stages are interleaved.")
+    stage: int = described("This rank's pipeline stage, from 0.", 0, ge=0, le=MAX_RANKS)
+    chunks: int = _number_of(
+        "Parts of the model on each rank, if the pipeline stages are interleaved."
+    )
     microbatches: int | None = _number_of(
-        "In one run of the schedule. Unset if the usual formula for the bubble does not fit it.",
+        "Micro-batches in one run of the schedule. Unset if the usual formula for the bubble does "
+        "not apply to the schedule.",
         None,
     )
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Snapshot(Strict):
-    """All that one process has done so far. Unknown fields are ignored."""
+    """Everything that one process has done so far. Unknown fields are ignored."""
 
     run: str = described("The run's name, the same on all its ranks.", min_length=1)
-    client_id: str = described("Random, and new for every process.", min_length=1)
+    client_id: str = described("A random id that is new for every process.", min_length=1)
     sequence: int = described(
-        "Rises with every snapshot. One that is not above the last received is ignored.",
+        "A number that rises with every snapshot. The daemon ignores a snapshot whose number is "
+        "not above the last one that it received.",
         ge=0,
         le=MAX_INTEGER,
     )
@@ -356,9 +388,13 @@ class Snapshot(Strict):
     host: str = described("The node's name.", "")
     pid: int | None = described("The process's id.", None, ge=0, le=MAX_INTEGER)
     boot_id: str = described("/proc/sys/kernel/random/boot_id, to recognise the node.", "")
-    launch_id: str = described("Equal within a node, and changed by a restart, if known.", "")
+    launch_id: str = described(
+        "An id of the launch, if known. It is the same for all processes on a node, and a restart "
+        "changes it.",
+        "",
+    )
     tag: str = described("Free text that selects this process in a query or an ending.", "")
-    simulated: bool = described("Whether the work is invented, as by `perfd simulate`.", False)
+    simulated: bool = described("Whether the work is simulated, as by `perfd simulate`.", False)
     labels: dict[str, str] | None = described(
         'Who owns the run, such as {"team": "vision"}.',
         None,
@@ -366,17 +402,29 @@ class Snapshot(Strict):
     )
 
     scope: Scope | None = described("Whose work the counts are: this rank's or the job's.", None)
-    shared_by: int = _number_of("Ranks that report the same work; each counts 1/N.")
-    parallelism: Parallelism | None = described("Unset if the trainer does not say.", None)
+    shared_by: int = _number_of(
+        "The number of ranks that report the same work. Each of N such ranks counts 1/N."
+    )
+    parallelism: Parallelism | None = described(
+        "How the model is divided among the ranks. Unset if the trainer does not report it.", None
+    )
     devices: int = _number_of("Devices that each process drives.")
     device_name: str | None = described(
-        "As the driver or torch spells it. If unset, a daemon on the same node names it.", None
+        "The device's name, as the driver or torch spells it. If unset, a daemon on the same node "
+        "finds the name.",
+        None,
     )
-    device_uuids: tuple[str, ...] = described("This process's GPUs.", (), max_length=MAX_UUIDS)
-    device_units: int | None = _number_of("The device's SMs or compute units.", None)
-    precision: Precision | None = described("Default: bf16, or fp16 where there is none.", None)
+    device_uuids: tuple[str, ...] = described(
+        "The UUIDs of this process's GPUs.", (), max_length=MAX_UUIDS
+    )
+    device_units: int | None = _number_of("The number of the device's SMs or compute units.", None)
+    precision: Precision | None = described(
+        "The precision whose peak the FLOP/s are divided by. Default: bf16, or fp16 on devices "
+        "without bf16.",
+        None,
+    )
     peak_tflops: float | None = described(
-        "Dense TFLOP/s of one device; overrides the daemon's tables.",
+        "Dense peak TFLOP/s of one device. It overrides the daemon's tables.",
         None,
         ge=MIN_PEAK_TFLOPS,
         le=MAX_PEAK_TFLOPS,
@@ -385,10 +433,13 @@ class Snapshot(Strict):
     attention: str | None = described("The attention convention that `flops` follows.", None)
     flops_source: FlopsSource | None = described("Where `flops` comes from.", None)
     why_uncounted: str | None = described("Why an integration gives no FLOPs, or no work.", None)
-    automatic: bool = described("Whether the counts are the probe's, in a plain loop.", False)
+    automatic: bool = described(
+        "Whether perfd counted the work automatically, in a plain PyTorch loop.", False
+    )
     provisional: bool = described(
         "Whether perfd has only attached to this process, which may never train. The daemon "
-        "removes it if it ends well. /metrics leaves out a run that has had no other process.",
+        "removes such a process if it ends without an error. /metrics leaves out a run that has "
+        "had only such processes.",
         False,
     )
     joining_seconds: float | None = described(
@@ -398,32 +449,42 @@ class Snapshot(Strict):
         le=MAX_SECONDS,
     )
     takes_over: str | None = described(
-        "The run that the probe counted before the script began to report. The daemon removes "
-        "that run's `automatic` counts of this launch, and ignores further ones.",
+        "The name of the run that perfd counted automatically before the script began to report. "
+        "The daemon removes that run's `automatic` counts of this launch, and ignores further "
+        "ones.",
         None,
     )
     unreadable_variables: tuple[str, ...] = described(
-        "Variables such as PERFD_SHARED_BY whose value is wrong. What depends on them is absent.",
+        "Variables such as PERFD_SHARED_BY whose value is wrong. The figures that depend on them "
+        "are absent.",
         (),
         max_length=16,
     )
-    total_steps: int | None = described("The step at which it ends.", None, ge=1, le=MAX_INTEGER)
+    total_steps: int | None = described(
+        "The step at which the run ends.", None, ge=1, le=MAX_INTEGER
+    )
 
     step: int | None = described("The latest report's step.", None, ge=0, le=MAX_INTEGER)
     seconds_since_report: float | None = _seconds(
-        "Time since the latest report. Unset before the first, and required from then on.", None
+        "Time since the latest report. It is unset before the first report, and required after it.",
+        None,
     )
     usual_gap_seconds: float | None = _seconds(
-        "The usual time between reports, a burst counting as one. Default: the step time.", None
+        "The usual time between reports. A burst of reports counts as one. Default: the step time.",
+        None,
     )
-    pause_seconds: float | None = _seconds("How long the open pause has lasted, if any.", None)
+    pause_seconds: float | None = _seconds(
+        "How long the current pause has lasted, if there is one.", None
+    )
     seconds_since_pause: float | None = _seconds("Time since the latest pause ended.", None)
     pause_begins: bool = described(
         "Whether this snapshot is sent early, at the start of a pause that may block the sender. "
-        "If none follows and the connection stays open, the process counts as paused.",
+        "If no snapshot follows and the connection stays open, the process counts as paused.",
         False,
     )
-    dropped_counts: int = described("Bad counts that were dropped.", 0, ge=0, le=MAX_INTEGER)
+    dropped_counts: int = described(
+        "The number of invalid counts that the client dropped.", 0, ge=0, le=MAX_INTEGER
+    )
     flops_incomplete: bool = described("Whether some tokens came without their FLOPs.", False)
 
     total: Work = described("All work, warm-up included.", Work(tokens=0))
@@ -431,33 +492,56 @@ class Snapshot(Strict):
         "Work and time since warm-up, up to the latest report. Unset during warm-up.", None
     )
     late_warmup: TimedWork | None = described(
-        "The first part of `timed`, if later steps have shown that it was still warm-up, such as "
-        "a compilation. Rates leave it out from then on.",
+        "The first part of `timed`, if later steps have shown that it was still warm-up, such as a "
+        "compilation. The rates then leave that part out.",
         None,
     )
     last_step: LastStep | None = described(
-        "Gives a restarted daemon a rate at once, and keeps live rates to whole steps when a "
-        "step has several reports. If unset, live rates run from `timed` to `timed`.",
+        "`timed` at the start and the end of the latest whole step. With it, a restarted daemon "
+        "has a rate at once, and live rates cover whole steps even if a step has several reports. "
+        "If unset, live rates come from the differences of `timed`.",
         None,
     )
 
     spent: TimeSpent | None = described(
-        "This process's time. If unset, there is no split of the peak and no goodput.", None
+        "This process's time by activity. If unset, there is no breakdown of the peak and no "
+        "goodput.",
+        None,
     )
-    inside: Block | None = described("What the host is in the middle of, pauses apart.", None)
-    inside_seconds: float = _seconds("For how long it has been.", 0)
-    compute: Compute | None = described("Unset if the trainer does not mark it.", None)
-    phases: Phases | None = described("Unset if no phase is timed.", None)
-    phases_off: bool = described("Whether PERFD_PHASES=0 has turned their timing off.", False)
-    long_phases: LongPhases | None = described("Unset before the first one.", None)
-    memory: Memory | None = described("As of about now.", None)
-    stages: tuple[Stage, ...] = described("The latest few.", (), max_length=MAX_STAGES)
+    inside: Block | None = described("What the process is doing now, not counting pauses.", None)
+    inside_seconds: float = _seconds(
+        "How long the process has been in the activity that `inside` names.", 0
+    )
+    compute: Compute | None = described(
+        "The totals of the compute() timing calls. Unset if the trainer makes none.", None
+    )
+    phases: Phases | None = described("The step time by phase. Unset if no phase is timed.", None)
+    phases_off: bool = described(
+        "Whether PERFD_PHASES=0 has turned off the timing of phases.", False
+    )
+    long_phases: LongPhases | None = described(
+        "The time in named phases and compilations. Unset before the first of them.", None
+    )
+    memory: Memory | None = described(
+        "The process's memory at about the time of this snapshot.", None
+    )
+    stages: tuple[Stage, ...] = described(
+        "The latest few preparation stages.", (), max_length=MAX_STAGES
+    )
     restarts: int = described("Known restarts of the run so far.", 0, ge=0, le=MAX_INTEGER)
-    start_step: int | None = described("The step that it went on from.", None, ge=0, le=MAX_INTEGER)
-    resumed: Resumed | None = described("Set once a state has been loaded.", None)
+    start_step: int | None = described(
+        "The step that the process resumed from.", None, ge=0, le=MAX_INTEGER
+    )
+    resumed: Resumed | None = described(
+        "The totals of the whole run. Set once a state has been loaded.", None
+    )
 
-    gives_stacks: bool = described("Whether it answers a reply's `evidence_request`.", False)
-    stacks: Stacks | None = described("Set only in the snapshot that answers one.", None)
+    gives_stacks: bool = described(
+        "Whether this client answers a reply's `evidence_request`.", False
+    )
+    stacks: Stacks | None = described(
+        "The process's stacks. Set only in the snapshot that answers an `evidence_request`.", None
+    )
     failure: Failure | None = described("The exception that is ending the process.", None)
 
 

@@ -33,12 +33,17 @@ Use = Literal[
 @dataclass(frozen=True, kw_only=True)
 class Finding:
     kind: FindingKind
-    rank: int | None = described("Null when it is about the whole run.", None)
+    rank: int | None = described(
+        "The rank that the finding is about. Null if it is about the whole run.", None
+    )
     message: str = described("The evidence, and what to do.")
     cause: str | None = described("The phase or cause at fault, if the kind names one.", None)
-    step_time_ratio: float | None = described("The share of recent step time that it takes.", None)
+    step_time_ratio: float | None = described(
+        "The share of recent step time that the cause takes.", None
+    )
     explains: tuple[FindingKind, ...] = described(
-        "Other kinds that hold too. They are not listed, because this one's sentence covers them.",
+        "Other kinds of finding that also apply. They are not listed separately, because this "
+        "finding's message covers them.",
         (),
     )
     # For a reader who may not see evidence, if `message` holds some.
@@ -50,23 +55,25 @@ class Loss:
     """Time that a run could save."""
 
     cause: str
-    time_ratio: float = described("Its share of the time since warm-up.")
-    mfu_ratio: float | None = described("The MFU that the run would have without it.")
+    time_ratio: float = described("The share of the time since warm-up that this loss takes.")
+    mfu_ratio: float | None = described("The MFU that the run would have without this loss.")
     advice: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rates:
-    """For all of the run's devices, scaled from the ranks that report here. Null is unknown."""
+    """Rates of the whole run, scaled from the ranks that report to this daemon. Null is unknown."""
 
-    mfu_ratio: float | None = described("Model FLOPs over capacity.", None)
+    mfu_ratio: float | None = described("Model FLOP/s divided by the peak FLOP/s.", None)
     hfu_ratio: float | None = described("MFU plus reported padding and recomputation.", None)
     tokens_per_second: float | None = None
     tokens_per_second_per_device: float | None = None
     samples_per_second: float | None = None
     model_flops_per_second: float | None = None
-    step_seconds: float | None = described("Time over the rise in `step`.", None)
-    padding_ratio: float | None = described("Padding's share of the positions run.", None)
+    step_seconds: float | None = described(
+        "Mean seconds per step: the time divided by the increase in `step`.", None
+    )
+    padding_ratio: float | None = described("The share of token positions that were padding.", None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,46 +82,66 @@ class Overall(Rates):
 
     tokens_per_second_without_checkpoints: float | None = None
     tokens_per_day: float | None = None
-    peak_share_ratio: dict[Use, float] | None = described("The peak by its use.", None)
-    phase_ratio: dict[str, float] | None = described("Step time by phase.", None)
-    unused_ratio: dict[str, float] | None = described("The unused peak by its cause.", None)
+    peak_share_ratio: dict[Use, float] | None = described(
+        "The breakdown of the peak: the share that went to each use.", None
+    )
+    phase_ratio: dict[str, float] | None = described(
+        "The share of step time that each phase took.", None
+    )
+    unused_ratio: dict[str, float] | None = described(
+        "The share of the peak that each cause left unused.", None
+    )
     update_mfu_ratio: float | None = described("MFU of the step time outside named phases.", None)
-    losses: tuple[Loss, ...] = described("The avoidable ones, the largest first.", ())
-    seconds: float = described("The time that they cover.", 0.0)
+    losses: tuple[Loss, ...] = described("The avoidable losses, the largest first.", ())
+    seconds: float = described("The time that these rates cover.", 0.0)
     processed_tokens: int | None = described(
-        "Tokens of these attempts, with warm-up and redone steps, and without a loaded state's.",
+        "Tokens that these attempts processed, including warm-up and redone steps. Tokens from a "
+        "loaded state are not included.",
         None,
     )
-    energy_joules: float | None = described("Its share on this node's GPUs, from report 1.", None)
-    tokens_per_joule: float | None = described("Of the ranks on those GPUs.", None)
-    absent: dict[str, str] = described("Why one of these is null, by field name.")
+    energy_joules: float | None = described(
+        "The run's share of the energy that this node's GPUs have used since its first report.",
+        None,
+    )
+    tokens_per_joule: float | None = described(
+        "Tokens per joule of the ranks on this node's GPUs.", None
+    )
+    absent: dict[str, str] = described("Why a field of this object is null, by field name.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Figures(Rates):
-    """A run in brief. The rates are live: they cover the latest window."""
+    """A run's main figures. The rates are live: they cover the daemon's latest --window."""
 
     run: str
-    simulated: bool = described("Whether its work is invented, as by `perfd simulate`.")
-    state: RunState = described("The worst of its ranks' states.")
+    simulated: bool = described("Whether the run is simulated, as by `perfd simulate`.")
+    state: RunState = described("The worst state of any of the run's ranks.")
     step: int | None
     eta_seconds: float | None = described("Time until `total_steps`, with the usual pauses.")
     start_time_seconds: float = described("Unix time at which this attempt started.")
     world_devices: int
-    coverage_ratio: float = described("The share of those devices whose ranks are live here.")
+    coverage_ratio: float = described(
+        "The share of `world_devices` whose ranks are live and report to this daemon."
+    )
     device: str = described('The device\'s name, "mixed" or "unknown".')
-    precision: str = described('The precision rated against, "mixed" or "unknown".')
+    precision: str = described(
+        'The precision whose peak the FLOP/s are divided by, "mixed" or "unknown".'
+    )
     attention: str = described("The attention convention, if the trainer named one.")
     flops_source: FlopsSource | Literal["mixed", ""] = described(
         "Where the FLOPs come from. Empty if there are none, or if the client does not say.", ""
     )
     peak_source: PeakSource | Literal["mixed"]
-    peak_flops_per_second: float | None = described("The peak of all its devices together.")
+    peak_flops_per_second: float | None = described("The peak of all the run's devices together.")
     device_peak_flops_per_second: float | None = described("The mean peak of one device.")
     trained_tokens: int | None = described("Tokens of the whole run, warm-up included.")
     trained_flops: float | None = described("Model FLOPs of the whole run, warm-up included.")
-    trained_estimated: bool = described("Whether those totals may be inexact.")
-    peak_share_ratio: dict[Use, float] | None = described("This attempt's peak, by its use.")
+    trained_estimated: bool = described(
+        "Whether `trained_tokens` and `trained_flops` are estimates."
+    )
+    peak_share_ratio: dict[Use, float] | None = described(
+        "The breakdown of the peak in this attempt: the share that went to each use."
+    )
     phase_ratio: dict[str, float] | None = described(
         "This attempt's step time by phase, as a mean over the ranks. The shares sum to 1.", None
     )
@@ -123,17 +150,30 @@ class Figures(Rates):
         None,
     )
     update_mfu_ratio: float | None = described(
-        "This attempt's MFU of the step time outside named phases. Null if it has none.", None
+        "This attempt's MFU of the step time outside named phases. Null if the run has no named "
+        "phase.",
+        None,
     )
-    compared_ranks: int = described("Ranks that this daemon can compare by their speed.", 0)
-    goodput_ratio: float | None = described("Step time that was kept, over `lifetime_seconds`.")
-    lifetime_seconds: dict[Activity, float] | None = described("Wall time since the first start.")
-    restarts: int = described("A lower bound.")
-    redone_steps: int | None = described("Steps that this daemon saw the run go back by.")
+    compared_ranks: int = described(
+        "The number of ranks that this daemon can compare by their speed.", 0
+    )
+    goodput_ratio: float | None = described(
+        "The time of the steps whose work was kept, divided by the sum of `lifetime_seconds`."
+    )
+    lifetime_seconds: dict[Activity, float] | None = described(
+        "Wall time since the run's first start, by activity."
+    )
+    restarts: int = described("The number of known restarts. There may have been more.")
+    redone_steps: int | None = described(
+        "Steps that the run repeated after going back to a checkpoint, as seen by this daemon."
+    )
     findings: tuple[Finding, ...]
-    stall: Stall | None = described("Set while ranks are past the stall limit.", None)
+    stall: Stall | None = described(
+        "The current stall. It is set while ranks exceed the stall limit.", None
+    )
     absent: dict[str, str] = described(
-        "Why a main figure is null, by field name. `compared_ranks` is here if it is not all ranks."
+        "Why a main figure is null, by field name. `compared_ranks` also has an entry if the "
+        "daemon compares only some of the ranks."
     )
     absent_codes: dict[str, str] = field(
         default_factory=dict,
@@ -165,7 +205,7 @@ class Counters:
 
 @dataclass
 class RankCounters:
-    """Over the processes that have held one rank. A time is None until some has been marked."""
+    """Totals of all processes that have been one rank. A time is None until it has been timed."""
 
     model_flops: float = 0.0
     compute_seconds: float | None = None
@@ -178,19 +218,29 @@ class StageView:
     name: str
     done: float
     total: float | None
-    items_per_second: float | None = described("In the live window. Null once it is over.")
+    items_per_second: float | None = described(
+        "The preparation stage's rate in the daemon's --window. Null once the stage is over."
+    )
     progress_ratio: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class RecentSteps:
-    """What ranks are compared by. Each is typical of the latest few dozen steps or snapshots."""
+    """The figures that compare ranks. Each is typical of the last few dozen steps or snapshots."""
 
-    compute_seconds_per_flop: float | None = described("Its time in passes or compute().", None)
-    compute_ratio: float | None = described("The share of a step that is such time.", None)
-    data_ratio: float | None = described("Its share of a step spent waiting for data.", None)
-    step_flops: float | None = described("In a step, with padding and recomputation.", None)
-    step_flops_error_ratio: float | None = described("The standard error of that.", None)
+    compute_seconds_per_flop: float | None = described(
+        "Seconds per FLOP in the forward and backward passes, or in compute().", None
+    )
+    compute_ratio: float | None = described(
+        "The share of a step that the rank spends in those passes, or in compute().", None
+    )
+    data_ratio: float | None = described("The share of a step that the rank waits for data.", None)
+    step_flops: float | None = described(
+        "The rank's FLOPs in one step, with padding and recomputation.", None
+    )
+    step_flops_error_ratio: float | None = described(
+        "The standard error of `step_flops`, as a share of its value.", None
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -199,57 +249,91 @@ class RankView:
     state: RunState
     host: str
     device: str | None
-    uuids: tuple[str, ...] = described("Its GPUs, as NVML spells them.")
+    uuids: tuple[str, ...] = described("The UUIDs of the rank's GPUs, as NVML spells them.")
     step: int | None
-    last_step_age_seconds: float | None = described("Time since its latest report.")
-    model_flops_total: float = described("Its share of model FLOPs since warm-up.")
-    compute_seconds_total: float | None = described("Its time in compute(), or else in passes.")
-    data_seconds_total: float | None = described("Its waits for data since warm-up.")
-    recent: RecentSteps
-    memory_bytes: dict[str, float] = described("Resident, allocated, reserved and peak, if known.")
-    stages: tuple[StageView, ...]
-    dropped_counts: int = described("Bad counts that its client dropped.")
-    pipeline_stage: int | None = described("From 0. Null without a known pipeline.", None)
-    findings: tuple[FindingKind, ...] = described("The kinds that name it.", ())
-    seconds_per_flop_to_median_ratio: float | None = described(
-        "Divided by that of the median rank of its pipeline stage.", None
+    last_step_age_seconds: float | None = described("Time since the rank's latest report.")
+    model_flops_total: float = described("The rank's share of the model FLOPs since warm-up.")
+    compute_seconds_total: float | None = described(
+        "The rank's time in compute(). Without compute(), its time in the forward and backward "
+        "passes."
     )
-    phase_ratio: dict[str, float] | None = described("Its step time since warm-up, by phase.", None)
-    phase_seconds_total: dict[str, float] | None = described("The seconds behind that.", None)
+    data_seconds_total: float | None = described(
+        "The time that the rank has waited for data since warm-up."
+    )
+    recent: RecentSteps
+    memory_bytes: dict[str, float] = described(
+        "The rank's resident, allocated, reserved and peak memory, where known."
+    )
+    stages: tuple[StageView, ...]
+    dropped_counts: int = described("The number of invalid counts that the rank's client dropped.")
+    pipeline_stage: int | None = described(
+        "The rank's pipeline stage, from 0. Null if no pipeline is known.", None
+    )
+    findings: tuple[FindingKind, ...] = described(
+        "The kinds of the findings that name this rank.", ()
+    )
+    seconds_per_flop_to_median_ratio: float | None = described(
+        "The rank's time per FLOP, divided by that of the median rank of its pipeline stage.", None
+    )
+    phase_ratio: dict[str, float] | None = described(
+        "The share of the rank's step time that each phase took since warm-up.", None
+    )
+    phase_seconds_total: dict[str, float] | None = described(
+        "The seconds that the rank spent in each phase since warm-up.", None
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunView(Figures):
-    """All that this daemon knows of a run."""
+    """Everything that this daemon knows about a run."""
 
     overall: Overall
-    local_ranks: int = described("The ranks that are known here, listed or not.")
-    local_devices: int = described("The devices whose ranks are live here.")
-    local_ended_devices: int = described(
-        "The devices whose ranks here have finished, exited or been cancelled."
+    local_ranks: int = described(
+        "The number of ranks that this daemon knows, even if `ranks` does not list them all."
     )
-    local_peak_flops_per_second: float | None = described("The peak of those devices.")
-    local_gpus: tuple[str, ...] = described("The UUIDs of their GPUs, where known.")
+    local_devices: int = described(
+        "The number of devices whose ranks are live and report to this daemon."
+    )
+    local_ended_devices: int = described(
+        "The number of devices whose ranks have finished, exited or been cancelled on this daemon."
+    )
+    local_peak_flops_per_second: float | None = described(
+        "The peak of the `local_devices` together."
+    )
+    local_gpus: tuple[str, ...] = described("The UUIDs of the `local_devices`, where known.")
     counters: Counters
     ranks: tuple[RankView, ...]
     labels: dict[str, str] = field(
-        default_factory=dict, metadata={"description": "Who owns it, as its lowest rank here says."}
+        default_factory=dict,
+        metadata={
+            "description": "Who owns the run, as reported by its lowest rank on this daemon."
+        },
     )
-    complete: bool = described("Whether each of its ranks here has sent a last snapshot.", False)
-    world_size: int = described("The number of its ranks, on all nodes.", 1)
+    complete: bool = described(
+        "Whether each of the run's ranks on this daemon has sent a last snapshot.", False
+    )
+    world_size: int = described("The number of the run's ranks, on all nodes.", 1)
     parallelism: dict[str, int] | None = described(
-        "The `tensor`, `pipeline`, `context` and `expert` degrees, if the trainer says.", None
+        "The `tensor`, `pipeline`, `context` and `expert` degrees, if the trainer reports them.",
+        None,
     )
     ideal_bubble_ratio: float | None = described(
-        "The share of its schedule that each pipeline stage would wait, if all were equal.", None
+        "The share of the schedule that each pipeline stage would wait, if all stages had equal "
+        "work.",
+        None,
     )
-    last_step_time_seconds: float | None = described("Unix time of its latest report.", None)
-    last_seen_time_seconds: float | None = described("Unix time of its latest snapshot.", None)
+    last_step_time_seconds: float | None = described("Unix time of the run's latest report.", None)
+    last_seen_time_seconds: float | None = described(
+        "Unix time of the run's latest snapshot.", None
+    )
     evidence: Evidence | None = described(
-        "Of its latest hang or crash. Reading it takes the permission to write.", None
+        "The evidence of the run's latest hang or crash. Only a client that may write can read it.",
+        None,
     )
     stacks: LiveStacks | None = described(
-        "The answers to POST /api/v1/stacks, for a minute. They take the same permission.", None
+        "The ranks' answers to POST /api/v1/stacks, kept for a minute. Only a client that may "
+        "write can read them.",
+        None,
     )
     # Only for the metrics. Without them, the JSON of a run that has ended never changes.
     provisional: bool = field(default=False, metadata={"exclude": True})

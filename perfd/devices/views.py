@@ -15,9 +15,11 @@ class GpuView:
     index: int
     uuid: str
     name: str
-    severity: int = described("2 for a fault, 1 if it is slowed or wasted, else 0.")
-    trouble: tuple[str, ...] = described("In words, worst first.")
-    runs: tuple[str, ...] = described("Those with a live rank on it that this daemon hears.")
+    severity: int = described("2 if the GPU has a fault, 1 if it is slowed or wasted, else 0.")
+    trouble: tuple[str, ...] = described("The GPU's problems in words, worst first.")
+    runs: tuple[str, ...] = described(
+        "The runs that have a live rank on this GPU and report to this daemon."
+    )
     utilization_ratio: float | None
     memory_used_bytes: float | None
     memory_total_bytes: float | None

@@ -111,7 +111,7 @@ def create_app(
         openapi_extra=openapi.SNAPSHOT_OPERATION,
     )
     async def post_snapshot(request: Request) -> Response:
-        """Take one process's running totals, and answer with its run's figures."""
+        """Receive one process's running totals, and return its run's figures."""
         body = await read_body(request)
         headers, link = dict(request.headers.raw), request.scope.get(LINK)
         own = request.scope.get("server")
@@ -125,7 +125,7 @@ def create_app(
         openapi_extra=openapi.ENDING_OPERATION,
     )
     async def post_ending(request: Request) -> Response:
-        """Take the end of a command, and mark the runs that it stopped as cancelled or failed."""
+        """Record that a command ended, and mark the runs that it stopped as cancelled or failed."""
         body = await read_body(request)
         status, reply = receiver.handle_ending(request.client, dict(request.headers.raw), body)
         return _json(reply, status)
@@ -133,7 +133,7 @@ def create_app(
     @app.post(protocol.STACKS_PATH, response_model=Asked, responses=openapi.STACKS_REFUSALS)
     async def post_stacks(
         request: Request,
-        run: Annotated[str | None, Query(description="Only the run with this name.")] = None,
+        run: Annotated[str | None, Query(description="Ask only the run with this name.")] = None,
     ) -> Response:
         """Ask the ranks for their stacks. The answers appear in each run's `stacks`."""
         headers, own = dict(request.headers.raw), request.scope.get("server")
@@ -145,23 +145,32 @@ def create_app(
         request: Request,
         tag: Annotated[
             str | None,
-            Query(description="Only runs with this tag, totalled from the first attempt with it."),
+            Query(
+                description="Return only runs with this tag. Their totals start at the first "
+                "attempt that had the tag."
+            ),
         ] = None,
         ranks: Annotated[bool, Query(description="Whether to list each run's ranks.")] = True,
         worst: Annotated[
-            int | None, Query(ge=0, description="List this many of each run's ranks, worst first.")
+            int | None,
+            Query(ge=0, description="List at most this many of each run's ranks, worst first."),
         ] = None,
         history: Annotated[bool, Query(description="Whether to add the recent rates.")] = False,
         sources: Annotated[
-            bool, Query(description="Whether to add what `perfd top` joins daemons by.")
+            bool,
+            Query(
+                description="Whether to add `sources`, which `perfd top` uses to merge several "
+                "daemons."
+            ),
         ] = False,
         ended_within: Annotated[
-            float | None, Query(ge=0, description="Leave out runs that ended more seconds ago.")
+            float | None,
+            Query(ge=0, description="Leave out runs that ended more than this many seconds ago."),
         ] = None,
-        run: Annotated[str | None, Query(description="Only the run with this name.")] = None,
+        run: Annotated[str | None, Query(description="Return only the run with this name.")] = None,
         notices: Annotated[bool, Query(description="Whether to add the notices.")] = False,
     ) -> Response:
-        """Every run that this daemon knows, by name, and its node's GPUs."""
+        """List every run that this daemon knows, ordered by name, and its node's GPUs."""
         headers, own = dict(request.headers.raw), request.scope.get("server")
         refused = receiver.evidence_refusal(request.client, headers, own)
 
@@ -211,7 +220,7 @@ def create_app(
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def get_metrics(request: Request) -> Response:
-        """Every metric, as Prometheus text or OpenMetrics. It is gzipped if you accept that."""
+        """Return every metric, as Prometheus text or OpenMetrics, gzipped if you accept that."""
         accepted = [request.headers.get(name, "") for name in ("accept", "accept-encoding")]
 
         return await scheduler.answer(request, scrape(*accepted))
@@ -219,7 +228,7 @@ def create_app(
     @app.head(protocol.HEALTH_PATH, include_in_schema=False)
     @app.get(protocol.HEALTH_PATH, response_model=Health)
     async def get_health(request: Request) -> Response:
-        """200 for as long as the daemon serves, with or without GPUs."""
+        """Return 200 for as long as the daemon serves, with or without GPUs."""
         node, refused = poller.status(), receiver.refusal(request.client, dict(request.headers.raw))
         health = Health(
             version=__version__,
@@ -232,7 +241,7 @@ def create_app(
     @app.head(protocol.LIVENESS_PATH, include_in_schema=False)
     @app.get(protocol.LIVENESS_PATH, response_model=Liveness, responses=openapi.LIVENESS_FAILURE)
     async def get_liveness() -> Response:
-        """200, unless NVML was up and has then been down for --nvml-down-limit."""
+        """Return 200, unless NVML worked earlier and has now been down for --nvml-down-limit."""
         seconds = poller.seconds_down()
         liveness = Liveness(nvml_down_seconds=seconds, nvml_problem=poller.status().problem)
         is_lost = seconds is not None and seconds >= settings.nvml_down_limit

@@ -11,9 +11,9 @@ from perfd.server._read_guard import OPEN_ROUTES
 from perfd.server.replies import Liveness, Problem
 
 DESCRIPTION = """\
-A trainer posts a snapshot of its **running totals** from a background thread: one at once, one
-every `interval_seconds` whether or not it has made progress, and a last one with its final
-`status`. A lost, repeated or reordered snapshot costs nothing, so never queue or wait for one.
+A trainer posts snapshots of its **running totals** from a background thread. It posts one at the
+start, one every `interval_seconds` even if it has made no progress, and a last one with its final
+`status`. A lost, repeated or reordered snapshot does no harm, so never queue one or wait for one.
 
 1. At start, pick a random `client_id` and note a monotonic clock.
 2. After each step, add its work to `total`, and note `step` and the time.
@@ -59,9 +59,9 @@ SNAPSHOT_REFUSALS: dict[int | str, dict[str, Any]] = {
     status: {"model": Problem, "description": description}
     for status, description in {
         400: "The body is not JSON.",
-        401: "The daemon has a token, and this is not it.",
-        403: "The daemon has no token, and the sender is a web page, or not on loopback or in "
-        "--allow-from.",
+        401: "The daemon has a token, and the request does not have that token.",
+        403: "The daemon has no token, and the sender may not write. The sender is a web page, or "
+        "its address is neither loopback nor in --allow-from.",
         408: "The request arrived too slowly.",
         413: "The body is too large.",
         415: "The Content-Type is not application/json.",
@@ -74,15 +74,23 @@ SNAPSHOT_REFUSALS: dict[int | str, dict[str, Any]] = {
 
 STACKS_REFUSALS: dict[int | str, dict[str, Any]] = {
     401: SNAPSHOT_REFUSALS[401],
-    403: {"model": Problem, "description": "The sender may not read evidence, or it is off."},
+    403: {
+        "model": Problem,
+        "description": "The sender may not read evidence, or the daemon has evidence turned off.",
+    },
 }
 
 LIVENESS_FAILURE: dict[int | str, dict[str, Any]] = {
-    503: {"model": Liveness, "description": "NVML was up, and has stayed down. Restart the daemon."}
+    503: {
+        "model": Liveness,
+        "description": "NVML worked earlier, and has now been down for too long. Restart the "
+        "daemon.",
+    }
 }
 
 _READ_REFUSAL = {
-    "description": "The daemon has a read token, and the request has neither that nor its token.",
+    "description": "The daemon has a read token, and the request has neither the read token nor "
+    "the write token.",
     "content": {"application/json": {"schema": {"$ref": "#/components/schemas/Problem"}}},
 }
 

@@ -23,14 +23,25 @@ _OPAQUE = WithJsonSchema({"type": "object", "additionalProperties": {"type": "ar
 @dataclass(frozen=True, kw_only=True)
 class Receipt:
     result: Literal["accepted", "stale"] = described(
-        "`stale`: a later one has arrived already, or the script has taken over from the probe."
+        "`stale` means that the snapshot was ignored. A later snapshot has already arrived, or the "
+        "script's own reports have replaced the automatic counts."
     )
-    figures: Figures | None = described("The run, unless it has been forgotten.")
-    stall_after_seconds: float = described("The daemon's --stall-after, for `spent.stalled`.")
-    start_limit_seconds: float = described("Its --start-limit: the stall limit before any rate.")
-    pause_limit_seconds: float = described("Its --pause-limit: the stall limit in a named phase.")
+    figures: Figures | None = described(
+        "The run's figures. Null if the daemon has removed the run."
+    )
+    stall_after_seconds: float = described(
+        "The daemon's --stall-after. The client needs it for `spent.stalled`."
+    )
+    start_limit_seconds: float = described(
+        "The daemon's --start-limit: the stall limit until the run has a rate."
+    )
+    pause_limit_seconds: float = described(
+        "The daemon's --pause-limit: the stall limit inside a named phase."
+    )
     evidence_request: EvidenceRequest | None = described(
-        "What to put into the next snapshot's `stacks`. `collectives` asks for both parts.", None
+        "What the client should put into the next snapshot's `stacks`. `collectives` asks for both "
+        "threads and collectives.",
+        None,
     )
 
 
@@ -41,32 +52,39 @@ class Asked:
 
 @dataclass(frozen=True, kw_only=True)
 class Ended:
-    runs: list[str] = described("The runs that it applied to.")
+    runs: list[str] = described("The runs that the ending applied to.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Runs:
     runs: list[RunView]
-    time: float = described("Unix time.")
-    simulated: bool = described("Whether any of this is invented, as by `perfd simulate`.")
-    gpus: list[GpuView] = described("This node's, worst first.")
+    time: float = described("Unix time of this reply.")
+    simulated: bool = described("Whether any of this data is simulated, as by `perfd simulate`.")
+    gpus: list[GpuView] = described("The GPUs of this node, worst first.")
     nvml_problem: str | None = described("Why there are no GPU readings.")
-    limits: Limits = described("The daemon's settings, in seconds.")
-    history: dict[str, list[Point]] = described("By run, if asked for: the last ten minutes.")
+    limits: Limits = described("The daemon's time limits, in seconds.")
+    history: dict[str, list[Point]] = described(
+        "The rates of the last ten minutes, by run. Empty unless the request asks for them."
+    )
     sources: Annotated[dict[str, list[ProcessExport]], _OPAQUE] = described(
-        "By run, if asked for. Its form is not stable."
+        "What `perfd top` uses to merge several daemons, by run. Empty unless the request asks for "
+        "it. Its format may change."
     )
     expired_evidence: dict[str, Evidence] = field(
         default_factory=dict,
-        metadata={"description": "By run: the evidence of the latest 16 that have expired."},
+        metadata={"description": "The evidence of the latest 16 expired runs, by run."},
     )
-    notices: tuple[Notice, ...] = described("If asked for: what needs attention, worst first.", ())
+    notices: tuple[Notice, ...] = described(
+        "What needs attention, worst first. Empty unless the request asks for it.", ()
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Records:
-    current: list[dict[str, Any]] = described("Of the runs that /api/v1/runs has, in brief.")
-    past: list[dict[str, Any]] = described("Of the latest 200 others, the last to end first.")
+    current: list[dict[str, Any]] = described("A short record of each run that /api/v1/runs lists.")
+    past: list[dict[str, Any]] = described(
+        "A short record of each of the latest 200 other runs. The run that ended last comes first."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +109,9 @@ class Liveness:
 class Problem:
     detail: str = described("What is wrong.")
     field: str | None = described("The first field at fault, such as `total.tokens`.", None)
-    limit: str | None = described("The limit that was passed, as in the metrics.", None)
+    limit: str | None = described(
+        "The limit that was exceeded, with the name that it has in the metrics.", None
+    )
 
 
 Reply = Asked | Ended | Health | Liveness | Problem | Receipt | Records | Runs

@@ -13,7 +13,9 @@ SPAN_SECONDS = 600
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Point:
-    time: int = described("Unix time, a multiple of 5. A time without snapshots has no point.")
+    time: int = described(
+        "Unix time, a multiple of 5. There is no point for a time without snapshots."
+    )
     mfu_ratio: float | None
     tokens_per_second: float | None
     local_devices: int
