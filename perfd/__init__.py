@@ -1,4 +1,4 @@
-"""perfd: how much of your GPUs' peak does training work."""
+"""perfd reports the model FLOPs utilization (MFU) of training runs."""
 
 import importlib
 from types import ModuleType

@@ -38,7 +38,10 @@ def parse_labels(given: object) -> dict[str, str]:
         if len(text) > MAX_TEXT or not text.isprintable():
             raise ValueError(f"must have values of at most {MAX_TEXT} printable characters")
         if prometheus_name(key) in map(prometheus_name, labels):
-            raise ValueError(f"must have only one key that becomes {prometheus_name(key)}")
+            raise ValueError(
+                "must not have two keys that both become the Prometheus label "
+                f"{prometheus_name(key)}"
+            )
         labels[key] = text
     return labels
 
@@ -48,7 +51,9 @@ def _pair(part: str) -> tuple[str, object]:
     if len(value) > 1 and value[0] in "'\"" and value.find(value[0], 1) == len(value) - 1:
         value = value[1:-1]
     elif re.search(r"\s#", value):  # Docker and systemd keep a comment at the end of a line
-        raise ValueError("must have no comment after a value. Put a value with # in quotes")
+        raise ValueError(
+            "must not have a comment after a value. If a value contains #, put it in quotes"
+        )
     elif "=" in value:  # most likely, a space or a semicolon is in place of the comma
         equals = ""
     if not equals:

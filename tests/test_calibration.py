@@ -83,7 +83,7 @@ def test_its_entry_is_a_peaks_file_whose_runs_are_labelled(serve, tmp_path):
     ("flags", "cause"),
     [
         ("--device=gpu", "--device must be"),
-        ("--device=cuda:99", "no cuda:99"),
+        ("--device=cuda:99", "no device cuda:99"),
         ("--precision=fp4", "fp4 cannot"),
     ],
 )
@@ -195,7 +195,7 @@ def test_init_measures_once_and_training_never(serve):
 @pytest.mark.parametrize(
     ("trainer", "reason"),
     [
-        ("import torch", "only init() does that"),
+        ("import torch", "call init() before training"),
         ("perfd.client.init()", "import torch before init()"),
         ("import torch; perfd.client.init(precision='fp4')", "fp4 cannot be measured"),
     ],

@@ -92,14 +92,17 @@ def _refusals(sides: dict[str, Json]) -> Iterator[str]:
             for peak, run in zip(peaks, sides.values(), strict=True)
         )
         is_measured = any(run["peak_source"] == "measured" for run in sides.values())
-        advice = " Set PERFD_PEAK_TFLOPS, to give both runs one peak." * is_measured
-        yield f"perfd does not compare MFUs under different peaks: {old} and {new}.{advice}"
+        advice = " Set PERFD_PEAK_TFLOPS to give both runs the same peak." * is_measured
+        yield (
+            f"perfd does not compare MFUs that are divided by different peaks: {old} and "
+            f"{new}.{advice}"
+        )
     for key, what in _CONVENTIONS.items():
         old, new = (run[key] for run in sides.values())
         if _differs(old, new):
             yield (
-                f"perfd does not compare MFUs under different conventions: the {what} was "
-                f'"{old}", and is "{new}".'
+                f"perfd does not compare MFUs that follow different conventions: the {what} was "
+                f'"{old}", and is now "{new}".'
             )
 
 
@@ -190,13 +193,16 @@ def _notes(sides: dict[str, Json]) -> Iterator[str]:
         if len(unnamed) == 1:
             yield f"The {unnamed[0]} does not name its {what}. perfd assumes that it is the same."
     if not all(run["phase_ratio"] for run in sides.values()):
-        yield "perfd cannot divide the time inside the steps, because a run has no phases."
+        yield (
+            "perfd cannot break down the time inside the steps, because one of the runs has no "
+            "timed phases."
+        )
     old, new = (
         (run["model_flops_per_second"] or 0) / (run["tokens_per_second"] or math.inf)
         for run in sides.values()
     )
     if old and new and abs(new / old - 1) > _SAME_WORK:
         yield (
-            f"The FLOPs per token changed by {new / old - 1:+.0%}. The model, the lengths or the "
-            "way of counting differ."
+            f"The FLOPs per token changed by {new / old - 1:+.0%}. The runs differ in the model, "
+            "the sequence lengths or the way of counting."
         )

@@ -82,7 +82,11 @@ def costs(run: Json, wall_seconds: float | None, price: float | None) -> Json:
     cost = priced(hours)
     if cost is not None and not tokens:
         is_resumed = tokens is None and run["trained_tokens"]
-        why = "its tokens may include earlier launches" if is_resumed else "it has no tokens"
+        why = (
+            "the run's tokens may include earlier launches"
+            if is_resumed
+            else "the run has no tokens"
+        )
         absent["cost_per_million_tokens"] = f"The cost per token is unknown: {why}."
     return {
         "device_hours": hours,

@@ -124,7 +124,7 @@ class Writer:
             self._changed.notify()
         self._thread.join(_CLOSE_SECONDS)
         if self._thread.is_alive():
-            self._fail(f"it has not answered for {_CLOSE_SECONDS:g} s")
+            self._fail(f"the file system has not answered for {_CLOSE_SECONDS:g} s")
 
     def _submit(self, path: Path, record: Json | None) -> None:
         with self._changed:

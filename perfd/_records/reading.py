@@ -33,7 +33,7 @@ def read(path: Path) -> list[Json]:
             f"{latest}. Upgrade perfd"
         )
     if version != latest or not (is_summary or is_record):
-        raise UnreadableError(f"{path} is neither a record nor the file of `perfd run --summary`")
+        raise UnreadableError(f"{path} is neither a record nor a file from `perfd run --summary`")
     try:
         checked = (schema.Summary if is_summary else schema.Record).model_validate(document)
     except ValidationError as error:

@@ -19,8 +19,8 @@ _IN_BRIEF = (
     *("world_devices", "device", "device_hours"),
 )
 _MAY_REPEAT = (
-    "There is no total, because files with one run's name may be of one launch. perfd can merge "
-    "only records, and not summaries."
+    "There is no total, because files with the same run name may come from the same launch. perfd "
+    "can merge records, but not summaries."
 )
 _ENDS = {
     "finished": "The run finished.",
@@ -114,7 +114,7 @@ def _notes(report: Json, record: Json, nodes: int) -> Iterator[str]:
     if report["state"] == DID_NOT_END:
         yield (
             "The run did not end while perfd recorded it. perfd was killed or stopped, or its "
-            "machine was lost. The figures cover the time up to the last save."
+            "machine went down. The figures cover the time up to the last save."
         )
     elif report["state"] == "silent":
         yield "The run did not end: one or more ranks stopped reporting. Read the job's log."
@@ -126,8 +126,8 @@ def _notes(report: Json, record: Json, nodes: int) -> Iterator[str]:
     covered, world = count_in(record["reporting_ranks"]), report["world_size"] or 0
     if 0 < covered < world and report["trained_estimated"]:
         yield (
-            f"These figures are scaled from {covered:,} of the run's {world:,} ranks. Exact "
-            "figures need a whole record from each of its nodes."
+            f"These figures are scaled from {covered:,} of the run's {world:,} ranks. For exact "
+            "figures, perfd needs a complete record from each of the run's nodes."
         )
     if nodes > 1:
         yield f"This report merges {nodes:,} records. Each finding comes from one of them."
@@ -137,7 +137,7 @@ def _notes(report: Json, record: Json, nodes: int) -> Iterator[str]:
     if report["ended"] and report["seconds"] and hours.get(STARTUP, 0) > sum(hours.values()) / 2:
         yield (
             f"Start-up, restarts and shutdown took {hours[STARTUP] / sum(hours.values()):.0%} of "
-            "the launch. The rates and the losses cover only the other time."
+            "the launch. The rates and the losses do not include that time."
         )
     if record["start_time"] is None:
         yield "This is a summary, so it has no times and no history."

@@ -36,7 +36,7 @@ class Timeline:
         has_restarted = earlier is not None and self._note_restart(earlier, view)
         is_late = seen_at - view["start_time_seconds"] > _LATE_SECONDS
         if earlier is None and is_late and view["step"] is not None:
-            message = "The record begins here. The totals cover the time before it too."
+            message = "The record begins here. The totals also cover the time before this point."
             self._append("recording", seen_at, message, view)
         holding = {key: (since, text) for key, since, text in _conditions(earlier, view, seen_at)}
         for key in list(self._lasting):
@@ -68,7 +68,10 @@ class Timeline:
 
     def _note_state(self, view: Json, seen_at: float) -> None:
         if view["state"] == "silent":
-            message = "One or more ranks stopped reporting. They were killed, or lost their daemon."
+            message = (
+                "One or more ranks stopped reporting. They were killed, or they cannot reach their "
+                "daemon."
+            )
             self._append("silent", seen_at, message, view)
         elif view["state"] == "failed" and not any(
             kind in CAUSE_KINDS for kind, _ in self._lasting
@@ -146,12 +149,16 @@ def _conditions(
     if view["state"] == "paused":
         yield ("pause", None), stepped_at, _PAUSES[_pause_of(earlier, view)]
     if view["state"] == "stalled" or view.get("stall"):
-        which = "The first step did not come." if view["step"] is None else "No step came."
+        which = (
+            "The first step was not reported in time."
+            if view["step"] is None
+            else "No step was reported."
+        )
         yield ("stall", None), stepped_at, f"The run stalled. {which}"
     for finding in view["findings"]:
         yield (finding["kind"], finding["rank"]), seen_at, finding["message"]
     for name in view["stages"]:
-        yield ("stage", name), seen_at, f'The stage "{name}" ran.'
+        yield ("stage", name), seen_at, f'The preparation stage "{name}" ran.'
 
 
 def _pause_of(earlier: Json | None, view: Json) -> str:

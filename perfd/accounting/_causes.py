@@ -29,7 +29,8 @@ _CAUSES = {
     "waiting": Cause("Waiting for slower ranks", "Compare the ranks' phases to see which is slow."),
     "bubble": Cause(
         "The pipeline's bubble",
-        "Use more micro-batches or more chunks on each rank, or give the stages equal work.",
+        "Use more micro-batches or more chunks on each rank, or give the pipeline stages equal "
+        "work.",
     ),
     "gc": Cause(
         "Python's garbage collection",
@@ -42,8 +43,8 @@ _CAUSES = {
     ),
     "rest": Cause(
         "Code outside the model and the optimizer",
-        "Look for logging, .item(), a slow loss, or a model under no_grad. "
-        "perfd.client.phase() can name its parts.",
+        "Look for logging, .item(), a slow loss function, or a model under no_grad. Use "
+        "perfd.client.phase() to time the parts of this code.",
     ),
     "data": Cause("Waiting for data", "Add loader workers or prefetching."),
     "eval": Cause("Evaluation", "Evaluate less often, or on less data."),
@@ -53,7 +54,9 @@ _CAUSES = {
     "generation": Cause("Generation", "Generate with vLLM, or make completions shorter."),
     "reward": Cause("Computing rewards", "Batch the reward functions, or run them in parallel."),
     "reference": Cause(
-        "The reference model", "Precompute its log-probabilities if you can, or train without it."
+        "The reference model",
+        "Precompute the reference model's log-probabilities if you can, or train without that "
+        "model.",
     ),
     "weight_sync": Cause(
         "Sending weights to the generator", "Train for more steps on each generation."
@@ -63,16 +66,19 @@ _CAUSES = {
 WAITING_ADVICE = {
     "lengths": "The ranks' batches differ in size from step to step. Bucket them by length, or "
     "pack them.",
-    "passes": "The ranks' forward and backward passes differ in length. Check that each rank gets "
-    "equal work, and check the GPUs' clocks.",
+    "passes": "The ranks' forward and backward passes take different times. Check that each rank "
+    "gets equal work, and check the GPUs' clocks.",
     "data": "The ranks wait for data at different steps. Add loader workers or prefetching.",
     "gc": f"The ranks collect garbage at different steps. {_CAUSES['gc'].advice}",
-    "host": "The ranks' own code differs in length. Look for work that only some ranks do.",
+    "host": "The ranks spend different times outside the model. Look for work that only some ranks "
+    "do.",
 }
 
 
 def cause_of(name: str) -> Cause:
-    fallback = Cause(f'The phase "{name}"', "Make it faster, or run it beside the training.")
+    fallback = Cause(
+        f'The phase "{name}"', "Make this phase faster, or run it in parallel with training."
+    )
     return _CAUSES.get(name, fallback)
 
 

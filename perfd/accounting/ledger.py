@@ -245,7 +245,7 @@ class Ledger:
             )
         except Exception:
             if run not in self._failed_runs:
-                _logger.exception("the run %r is left out, for a bug in perfd", run.name)
+                _logger.exception("the run %r is left out because of a bug in perfd", run.name)
             self._failed_runs.add(run)
             return None
 

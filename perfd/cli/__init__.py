@@ -13,6 +13,16 @@ _COMMANDS = (
     *("serve", "run", "runs", "report", "compare", "top", "stacks", "doctor", "flops"),
     *("calibrate", "dashboards", "simulate"),
 )
+_DESCRIPTION = """\
+perfd reports the model FLOPs utilization (MFU) of a training run: the share of
+your GPUs' peak FLOP/s that trains the model.
+
+To start, put `perfd run --` before your training command:
+
+  perfd run -- python train.py
+
+If that shows no MFU, run `perfd doctor`. To see a command's flags, run
+`perfd COMMAND --help`."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -21,7 +31,9 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="perfd", description="How much of your GPUs' peak does training work.")
+    parser = _Parser(
+        prog="perfd", description=_DESCRIPTION, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--version", action="version", version=f"perfd {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for name in _COMMANDS:
@@ -47,7 +59,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         say(str(error))
         return error.exit_code
     except ModuleNotFoundError as error:
-        say(f"this command needs the module {error.name}: install perfd without --no-deps")
+        say(
+            f"this command needs the module {error.name}, which is not installed: install perfd "
+            "without --no-deps"
+        )
         return 1
     except KeyboardInterrupt:
         return 130

@@ -16,7 +16,7 @@ from perfd.cli._reader import Reader, needs_token, token_from
 from perfd.client._environment.identity import identify
 from perfd.client._environment.run_name import shown_default_name
 from perfd.client._options import VARIABLES, Options, resolve, wrong_variables
-from perfd.client._transport import Connection, DaemonError
+from perfd.client._transport import Connection, DaemonError, tls_fix
 from perfd.devices.peaks import PeaksFileError, load_peaks_file
 from perfd.devices.rating import PeakResolver
 from perfd.devices.readings import Gpu, NodeStatus
@@ -31,19 +31,14 @@ _DAEMONS_VARIABLES = [f"PERFD_{setting.name.upper()}" for setting in fields(Sett
 _KNOWN = {*VARIABLES, *_DAEMONS_VARIABLES, "PERFD_PROMETHEUS_URL"}  # the last is Grafana's
 _IN_A_CONTAINER = "In a container, pass --gpus all and NVIDIA_DRIVER_CAPABILITIES=utility."
 _NO_DAEMON_FIX = (
-    "Start `perfd serve`, or train under `perfd run`. For one on another node, set PERFD_URL and "
-    "start it with --listen 0.0.0.0:9473. From a container, use --network host."
+    "Start `perfd serve`, or train under `perfd run`. If the daemon is on another node, start it "
+    "with --listen 0.0.0.0:9473 and set PERFD_URL here. From a container, use --network host."
 )
-_TLS_FIXES = {  # by a part of the error
-    "uses TLS": "Start PERFD_URL with https://.",
-    "WRONG_VERSION_NUMBER": "That port does not use TLS. Start PERFD_URL with http://.",
-    "CERTIFICATE_VERIFY_FAILED": "Use an address that the daemon's certificate names. If a private "
-    "authority has signed it, add that authority to the file in SSL_CERT_FILE.",
-}
 _NVML_FIXES = {
     "LibraryNotFound": f"Install the driver's libnvidia-ml.so.1. {_IN_A_CONTAINER}",
     "DriverNotLoaded": "Load the kernel's driver with `modprobe nvidia`, or reboot.",
-    "LibRmVersionMismatch": "The driver was upgraded under the running kernel: reboot.",
+    "LibRmVersionMismatch": "The driver was upgraded, but the kernel still runs the old one. "
+    "Reboot the node.",
     "NoPermission": "Give this user access to /dev/nvidia*.",
 }
 
@@ -72,8 +67,10 @@ def _variables(environ: Environ, options: Options) -> Iterator[Check]:
     for name in ours:
         if name not in _KNOWN and not environ[name].startswith("tcp://"):
             near = difflib.get_close_matches(name.upper(), _KNOWN, 1, 0.75)
-            fix = f"Did you mean {near[0]}?" if near else "Unset it; the docs list the variables."
-            checks.append(Check("FAIL", f"{name} is not a variable of perfd's.", fix))
+            fix = (
+                f"Did you mean {near[0]}?" if near else "Unset it. The docs list perfd's variables."
+            )
+            checks.append(Check("FAIL", f"perfd has no variable named {name}.", fix))
     problems = dict(wrong_variables(environ))
     for name in _DAEMONS_VARIABLES:
         try:
@@ -85,19 +82,23 @@ def _variables(environ: Environ, options: Options) -> Iterator[Check]:
     ]
     if options.disabled:
         checks.append(Check("FAIL", "PERFD_DISABLED is set, so nothing is sent.", "Unset it."))
-    yield from checks or [Check("ok", f"Set: {', '.join(ours)}." if ours else "None is set.")]
+    yield from checks or [
+        Check("ok", f"Set: {', '.join(ours)}." if ours else "No PERFD_* variable is set.")
+    ]
 
 
 def _identity(environ: Environ, options: Options) -> Iterator[Check]:
     identity = identify(options.run, environ)
     info = identity.rank_info
-    launcher = (
-        "no launcher's variables" if info.launcher == "none" else f"{info.launcher}'s variables"
+    source = (
+        "because no launcher's variables are set"
+        if info.launcher == "none"
+        else f"from {info.launcher}'s variables"
     )
-    yield Check("ok", f"Rank {info.rank} of {info.world_size} on {identity.host}, by {launcher}.")
+    yield Check("ok", f"Rank {info.rank} of {info.world_size} on {identity.host}, {source}.")
     if info.launcher == "none" and all(environ.get(name) for name in ("RANK", "WORLD_SIZE")):
         given = f"RANK={environ['RANK']} and WORLD_SIZE={environ['WORLD_SIZE']}"
-        fix = "Make them whole numbers, the first below the second, or unset them."
+        fix = "Set both to whole numbers, with RANK below WORLD_SIZE, or unset them."
         yield Check("FAIL", f"{given} are ignored.", fix)
     if options.run:
         yield Check("ok", f"The run is named {options.run}.")
@@ -107,11 +108,11 @@ def _identity(environ: Environ, options: Options) -> Iterator[Check]:
             f"The run is named {shown_default_name(info, environ)}, unless you set PERFD_RUN.",
         )
     if options.scope == "job" and options.reporting_rank >= info.world_size > 1:
-        text = f"No rank reports: PERFD_REPORTING_RANK is none of the {info.world_size}."
+        text = f"No rank reports: PERFD_REPORTING_RANK is not one of the {info.world_size} ranks."
         yield Check("FAIL", text, "Lower it, or use -1 for the last rank.")
     if info.world_size > 1 and info.world_size % options.shared_by:
         text = f"PERFD_SHARED_BY={options.shared_by} does not divide the world size."
-        yield Check("FAIL", text, "Make it the number of ranks that report the same batch.")
+        yield Check("FAIL", text, "Set it to the number of ranks that report the same batch.")
 
 
 def _daemon(environ: Environ, options: Options) -> Iterator[Check]:
@@ -120,24 +121,28 @@ def _daemon(environ: Environ, options: Options) -> Iterator[Check]:
         try:
             health = daemon.request(HEALTH_PATH)
             if health.get("service") != "perfd":
-                raise DaemonError("what answers is not perfd")
+                raise DaemonError("the server there is not a perfd daemon")
         except DaemonError as error:
-            fixes = (fix for part, fix in _TLS_FIXES.items() if part in str(error))
-            yield Check(
-                "FAIL", f"No daemon answers at {url} ({error}).", next(fixes, _NO_DAEMON_FIX)
-            )
+            if fix := tls_fix(error):
+                yield Check("FAIL", f"perfd cannot connect to {url} ({error}).", f"{fix}.")
+            else:
+                yield Check("FAIL", f"No daemon answers at {url} ({error}).", _NO_DAEMON_FIX)
             return
-    ours = "" if health.get("version") == __version__ else f" This is {__version__}."
+    ours = (
+        "" if health.get("version") == __version__ else f" This command is version {__version__}."
+    )
     yield Check("ok", f"perfd {health.get('version')} answers at {url}.{ours}")
     if problem := health.get("write_problem"):
         what, _, fix = str(problem).partition(": ")
         yield Check(
-            "FAIL", f"It refuses this machine's writes: {what}.", f"{fix[:1].upper()}{fix[1:]}."
+            "FAIL",
+            f"The daemon refuses reports from this machine: {what}.",
+            f"{fix[:1].upper()}{fix[1:]}.",
         )
     else:
-        yield Check("ok", "It accepts this machine's writes.")
+        yield Check("ok", "The daemon accepts reports from this machine.")
     if problem := health.get("nvml_problem"):
-        yield Check("note", f"It has no GPU readings: {problem}. MFU does not need them.")
+        yield Check("note", f"The daemon has no GPU readings: {problem}. MFU does not need them.")
     yield from _runs(environ, options)
 
 
@@ -153,15 +158,21 @@ def _runs(environ: Environ, options: Options) -> Iterator[Check]:
             if needs_token(error):
                 what = "the token is wrong" if read_token else "it needs a token"
                 fix = "Set PERFD_READ_TOKEN to the daemon's --read-token."
-                yield Check("FAIL", f"It refuses reads: {what}.", fix)
+                yield Check("FAIL", f"The daemon refuses reads: {what}.", fix)
             else:
-                yield Check("FAIL", f"It does not list its runs ({error}).", "Read its log.")
+                yield Check(
+                    "FAIL",
+                    f"The daemon does not list its runs ({error}).",
+                    "Read the daemon's log.",
+                )
             return
     runs = [run for run in runs if options.run in (None, run["run"]) and run["local_devices"]]
     if not runs:
         fix = "Call perfd.client.report(step, tokens, flops) after each step, or use `perfd run`."
         yield Check(
-            "note", f"No run{f' named {options.run}' * bool(options.run)} is live on it.", fix
+            "note",
+            f"No run{f' named {options.run}' * bool(options.run)} is live on this daemon.",
+            fix,
         )
     for run in sorted(runs, key=lambda run: run["mfu_ratio"] is not None)[:_MOST_RUNS]:
         yield _run(run)
@@ -180,8 +191,8 @@ def _run(run: dict[str, Any]) -> Check:
         return Check("note", f"{start}. {reason}")
     what, fix = _cause_and_fix(reason)
     if code == NO_FLOPS.code:
-        fix = f"Pass report() its flops; perfd.flops counts them. {fix}"
-    return Check("FAIL", f"{start}, without an MFU. {what}.", fix or "Look again shortly.")
+        fix = f"Pass flops to report(). perfd.flops can count them. {fix}"
+    return Check("FAIL", f"{start}, without an MFU. {what}.", fix or "Try again in a few seconds.")
 
 
 def _infer_code(run: dict[str, Any]) -> str:
@@ -224,26 +235,34 @@ def _gpus(environ: Environ, options: Options) -> Iterator[Check]:
         resolver = PeakResolver(load_peaks_file(peaks) if peaks else {}, "here")
     except PeaksFileError as error:
         resolver = PeakResolver({}, "here")
-        yield Check("FAIL", f"{error}.", "Correct the file: a daemon does not start with it.")
+        yield Check("FAIL", f"{error}.", "Correct the file. A daemon cannot start with it.")
 
     try:
         node = _read_node()
     except ModuleNotFoundError:
         node = NodeStatus()
-        fix = "`pip install nvidia-ml-py`, or run this where the daemon is installed."
-        yield Check("note", "They cannot be checked here, and a trainer does not need that.", fix)
+        fix = "Run `pip install nvidia-ml-py`, or run `perfd doctor` where the daemon is installed."
+        yield Check(
+            "note",
+            "The GPUs cannot be checked here, because nvidia-ml-py is missing. A trainer does not "
+            "need it.",
+            fix,
+        )
     if node.driver:
-        yield Check("ok", f"Driver {node.driver} and its library answer.")
+        yield Check("ok", f"The NVIDIA driver {node.driver} and its library work.")
         yield from _binding()
     elif node.problem_code == "LibraryNotFound" and not os.path.exists("/dev/nvidiactl"):
-        yield Check("note", f"No NVIDIA driver is here. {_IN_A_CONTAINER}")
+        yield Check("note", f"No NVIDIA driver was found. {_IN_A_CONTAINER}")
     elif node.problem:
-        otherwise = "Try `nvidia-smi`, and read `dmesg`. A container may need recreating."
+        otherwise = (
+            "Try `nvidia-smi`, and read `dmesg`. If this is a container, you may have to create it "
+            "again."
+        )
         fix = _NVML_FIXES.get(node.problem_code or "", otherwise)
-        yield Check("FAIL", f"There are no readings: {node.problem}.", fix)
+        yield Check("FAIL", f"There are no GPU readings: {node.problem}.", fix)
 
     if node.driver and not node.gpus:
-        yield Check("note", "The driver shows this process no GPU.", _IN_A_CONTAINER)
+        yield Check("note", "The driver shows no GPU to this process.", _IN_A_CONTAINER)
     for gpu in node.gpus:
         yield from _gpu(gpu, node, resolver, options)
     if not node.gpus and (options.device_name or options.peak_tflops):
@@ -256,12 +275,16 @@ def _gpus(environ: Environ, options: Options) -> Iterator[Check]:
 def _gpu(gpu: Gpu, node: NodeStatus, resolver: PeakResolver, options: Options) -> Iterator[Check]:
     name = f"GPU {gpu.index}"
     if not gpu.up:
-        yield Check("FAIL", f"{name} does not answer.", "Look for an Xid in `dmesg`, and reset it.")
+        yield Check(
+            "FAIL",
+            f"{name} does not answer.",
+            "Look for an Xid error in `dmesg`, and reset the GPU.",
+        )
     elif not gpu.is_partitioned:
         yield _peak(name, gpu.uuid, node, resolver, options)
     elif not gpu.slices:
-        fix = "Create one with `nvidia-smi mig -cgi PROFILE -C`, or turn MIG off."
-        yield Check("note", f"{name} has MIG on, and no slice that this process sees.", fix)
+        fix = "Create a slice with `nvidia-smi mig -cgi PROFILE -C`, or turn MIG off."
+        yield Check("note", f"{name} has MIG on, but this process sees no slice of it.", fix)
     for each in gpu.slices if gpu.up else ():
         yield _peak(f"A slice of {name}", each.uuid, node, resolver, options)
 

@@ -20,7 +20,9 @@ class Supervisor:
 
     def __init__(self, *, forward_signals: bool = True) -> None:
         if not hasattr(os, "posix_spawnp"):
-            raise CommandError("`perfd run` needs Linux or macOS; use `perfd serve` here")
+            raise CommandError(
+                "`perfd run` needs Linux or macOS. On this system, use `perfd serve`"
+            )
         self.cancelled_at: float | None = None  # the latest SIGTERM or SIGINT, by time.monotonic()
         self._forward_signals = forward_signals
         self._awaited = {getattr(signal, name) for name in _PASSED_ON} | {signal.SIGCHLD}

@@ -39,11 +39,13 @@ def add_flags(
 ) -> None:
     """Add a flag for each setting, except for those in `without`."""
     group = parser.add_argument_group(
-        title, "Each is also PERFD_<FLAG>, such as PERFD_STALL_AFTER."
+        title,
+        "You can also set each of these with a variable PERFD_<FLAG>, such as PERFD_STALL_AFTER. A "
+        "flag overrides its variable.",
     )
     for setting in (each for each in fields(Settings) if each.name not in without):
         default = shown_defaults.get(setting.name, setting.default)
-        shown = f"{default:g}" if isinstance(default, float) else default
+        shown = f"{default:g}" if isinstance(default, float | bool) else default
         how: dict[str, Any] = {"action": "store_const", "const": "true"}
         if metavar := setting.metadata["metavar"]:
             how = {"action": "append" if setting.name == "allow_from" else None, "metavar": metavar}

@@ -48,9 +48,9 @@ def count_sample(
     with _offline_transformers(reason) as (torch, transformers):
         if config.text("model_type") not in transformers.CONFIG_MAPPING:
             raise CommandError(
-                f"{reason}, and transformers {transformers.__version__} does not have it. Upgrade "
-                "transformers, or count a step with perfd.flops.count(step_fn). perfd runs no "
-                "code that comes with a model"
+                f"{reason}, and transformers {transformers.__version__} does not have this model. "
+                "Upgrade transformers, or count a step with perfd.flops.count(step_fn). perfd "
+                "never runs code that comes with a model"
             )
         if config.get("auto_map") and config.text("model_type") in flops.MODEL_TYPES:
             raise CommandError(f"{reason}. Its own code may differ from transformers' (auto_map)")
@@ -118,8 +118,9 @@ def _model_class(transformers: Any, settings: Any, names: list[str], lm_head: bo
         named = getattr(transformers, names[0], None)
         if not (isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)):
             raise CommandError(
-                f"transformers has no class {names[0]!r:.60}, which the config's architectures "
-                "names. Choose one of its own with --lm-head or --no-lm-head"
+                f"transformers has no class {names[0]!r:.60}, which the config names in "
+                "`architectures`. Use --lm-head or --no-lm-head to choose a class that "
+                "transformers has"
             )
         return named
     kinds = [kind for kind in _LM_KINDS if kind != "MASKED_LM" or not _is_decoder(settings)]
@@ -150,7 +151,7 @@ def _sample(
     has_audio = main == "input_features" and settings.model_type == "whisper"
     if not (has_text or has_images or has_audio):
         raise CommandError(
-            f"perfd cannot make up the {main} of {name}. Count a real step with "
+            f"perfd cannot create the input {main} for {name}. Count a real step with "
             "perfd.flops.count(step_fn)"
         )
     has_text |= has_images and not has_target and "input_ids" in arguments

@@ -20,7 +20,7 @@ _IN_THE_TABLE = ("peak use", "unused")
 _VERBS = {
     **{state: state for state in ("finished", "exited", "failed")},
     "cancelled": "was cancelled",
-    "silent": "went silent",
+    "silent": "stopped reporting",
     DID_NOT_END: "did not end. It was last saved",
 }
 _CAUSE_NAMES = {"model": "model (useful work)", STARTUP: "start-up and shutdown"}
@@ -196,7 +196,7 @@ def _rank_lines(ranks: list[Json]) -> list[str]:
         for slowness in [rank["seconds_per_flop_to_median_ratio"]]
         if rank["findings"] or (slowness or 0) >= SLOW_DEVICE.threshold
     ]
-    head = ("rank", "host", "state", "time per FLOP, of the median", "findings")
+    head = ("rank", "host", "state", "time per FLOP vs. median", "findings")
     return columns([head, *rows[:_MOST_RANKS]], "><<><") if rows else []
 
 
@@ -205,4 +205,4 @@ def _evidence_lines(evidence: Json | None) -> list[str]:
         return []
     groups = groups_of(evidence)
     lines = [line for group in groups[:_MOST_GROUPS] for line in group_lines(group, is_brief=True)]
-    return [headline(evidence), *lines, "The whole stacks are in --html and --json."]
+    return [headline(evidence), *lines, "The full stacks are in --html and --json."]

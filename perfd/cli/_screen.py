@@ -39,8 +39,8 @@ _USES = {
     "unused": ("bright_black", "."),
 }
 _NO_DAEMON = """\
-Start one with `perfd serve`, or name its URL. To be seen from another node, it
-needs --listen 0.0.0.0:9473."""
+Start a daemon with `perfd serve`, or give the URL of a running one. A daemon
+on another node needs --listen 0.0.0.0:9473."""
 _NO_RUN = """\
 No run is reporting now. `perfd runs` lists the past ones.
 
@@ -214,8 +214,11 @@ def _run(run: Seen, seen: Seen, console: Console, most: int | None) -> Iterator[
         if why and why not in messages and why != rates["absent"].get("mfu_ratio"):
             yield from _hanging("?", "blue", why, console)
     if 0 < run["coverage_ratio"] < 1:
-        heard = f"Scaled from the {run['local_devices']:,} of its devices that are heard."
-        yield from _hanging("?", "blue", heard, console)
+        scaled = (
+            f"These figures are scaled from the {run['local_devices']:,} of the run's devices that "
+            "report."
+        )
+        yield from _hanging("?", "blue", scaled, console)
 
 
 def _evidence(run: Seen, told: list[str], console: Console, most: int | None) -> Iterator[Text]:

@@ -19,7 +19,8 @@ def add_folder_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--records",
         metavar="DIR",
-        help="the folder of records (default: PERFD_RECORDS, or ~/.local/state/perfd/runs)",
+        help="read the records from this folder (default: PERFD_RECORDS, or "
+        "~/.local/state/perfd/runs)",
     )
 
 
@@ -86,11 +87,16 @@ class Store:
         launches = self.launches()
         if name is None:
             if not launches:
-                raise CommandError(f"there is no record in {self.folder}. `perfd run` makes one")
+                raise CommandError(
+                    f"there is no record in {self.folder}. `perfd run` saves one for each run"
+                )
             return launches[0]
         named = self._launches_of_run(name)
         if len(named) > 1:
-            say(f"{name} has {len(named):,} launches. This is the latest; `perfd runs` lists them")
+            say(
+                f"{name} has {len(named):,} launches, and perfd uses the latest. `perfd runs` "
+                "lists them all"
+            )
         if named:
             return named[0]
         by_id = [
@@ -99,13 +105,16 @@ class Store:
             if len(name) >= _SHORTEST_ID and any(each["id"].startswith(name) for each in launch)
         ]
         if len(by_id) > 1:
-            raise CommandError(f"{len(by_id)} ids begin with {name}: give more of the id")
+            raise CommandError(
+                f"{len(by_id)} ids begin with {name}: give more characters of the id"
+            )
         if by_id:
             return by_id[0]
         if os.path.isdir(name):
             raise CommandError(f"{name} is a folder: use --records {name}, or name its files")
         raise CommandError(
-            f"{name} is no file, and no run or id in {self.folder}. `perfd runs` lists them"
+            f"{name} is not a file, and no run in {self.folder} has that name or id. `perfd runs` "
+            "lists the runs"
         )
 
 

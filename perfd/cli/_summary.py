@@ -13,8 +13,8 @@ _PEAK_SOURCES = {
     "client": "given by the trainer",
     "file": "from the peaks file",
     "table": "from the built-in table",
-    "node": "from the built-in table, by this node's GPUs",
-    "measured": "measured, so this MFU is higher than against a datasheet",
+    "node": "from the built-in table, for this node's GPUs",
+    "measured": "measured, so this MFU is higher than with a datasheet's peak",
 }
 
 
@@ -22,8 +22,9 @@ def as_text(summary: dict[str, Any], reports: Mapping[str, str | None]) -> list[
     """`reports` has the command that shows each run's full report."""
     if not summary["runs"]:
         return [
-            "perfd: nothing was reported. perfd counts PyTorch loops and PaddleNLP's Trainer by "
-            "itself. In another loop, call perfd.client.report(step, tokens, flops) after each step"
+            "perfd: nothing was reported. perfd counts PyTorch loops and PaddleNLP's Trainer "
+            "automatically. In any other loop, call perfd.client.report(step, tokens, flops) after "
+            "each step"
         ]
     return [line for run in summary["runs"] for line in _run_lines(run, reports[run["run"]])]
 

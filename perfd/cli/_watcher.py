@@ -93,7 +93,7 @@ class Watcher:
                 file.write("".join(json.dumps(line) + "\n" for line in lines))
         except OSError as error:
             if not self._log_has_failed:
-                say(f"cannot write to {path}: {error.strerror}. The command goes on")
+                say(f"cannot write to {path}: {error.strerror}. The command keeps running")
             self._log_has_failed = True
 
 

@@ -1,4 +1,4 @@
-"""Measure this device's peak by timing matmuls, and print an entry for --peaks."""
+"""Measure this device's peak by timing matmuls, and print an entry for a --peaks file."""
 
 import argparse
 import importlib.util
@@ -17,18 +17,23 @@ _BAR_WIDTH = 30
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--device", help="such as cuda:1, npu or cpu (default: the first accelerator, or the CPU)")
+    add(
+        "--device",
+        help="the device to measure, such as cuda:1, npu or cpu (default: the first accelerator, "
+        "or else the CPU)",
+    )
     add(
         "--precision",
         type=precision,
         action="append",
-        help="measure only this; may be repeated (default: all that the device has)",
+        help="measure only this precision, such as bf16. You can repeat it (default: all that the "
+        "device supports)",
     )
     add(
         "--seconds",
         type=within(0.01, 600, float),
         default=calibration.SECONDS,
-        help=f"for each precision (default: {calibration.SECONDS:g})",
+        help=f"measure each precision for this many seconds (default: {calibration.SECONDS:g})",
     )
 
 
@@ -63,7 +68,7 @@ def _measure(
     except Exception as error:  # no trainer runs here, so no error can be a trainer's
         say(f"{name} cannot be measured on {device}: {calibration.first_line(error)}")
     else:
-        say(f"{name}: {result.tflops:.4g} TFLOP/s on {device}, at a size of {result.size}")
+        say(f"{name}: {result.tflops:.4g} TFLOP/s on {device}, with matrices of size {result.size}")
         return result
     return None
 
@@ -76,7 +81,8 @@ def _import_torch() -> Any:
     except Exception as error:  # a missing shared library gives OSError, ValueError and others
         cause = calibration.first_line(error)
         raise CommandError(
-            f"calibrating needs torch ({cause}): run it where you train", exit_code=1
+            f"`perfd calibrate` needs torch ({cause}): run it in the environment where you train",
+            exit_code=1,
         ) from None
     return torch
 
@@ -93,7 +99,9 @@ def _choose_device(torch: Any, text: str | None) -> Any:
     backend = getattr(torch, kind, None)
     visible = backend.device_count() if backend and backend.is_available() else 0
     if int(number or 0) >= visible:
-        raise CommandError(f"there is no {text}: torch sees {visible} {kind} devices", exit_code=1)
+        raise CommandError(
+            f"there is no device {text}: torch sees {visible} {kind} devices", exit_code=1
+        )
     return torch.device(kind, int(number or 0))
 
 

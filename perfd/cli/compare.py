@@ -1,4 +1,4 @@
-"""Compare two stored runs: what has changed, and why. It can be a gate in CI."""
+"""Compare two recorded runs, and show what changed and why. It can fail a CI job if MFU fell."""
 
 import argparse
 import json
@@ -45,14 +45,16 @@ _SETTINGS: dict[str, tuple[str, Callable[[Any], str]]] = {
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     for side in _SIDES:
-        add(side, metavar=side.upper(), help="a run's name or id, or a record's or summary's file")
+        help = f"the {side} run: its name or id, or a record file or summary file"
+        add(side, metavar=side.upper(), help=help)
     add(
         "--max-drop",
         metavar="SHARE",
-        help="exit with 3 if MFU fell by more than this share of the baseline's, such as 5%%, "
-        "if the MFUs cannot be compared, or if the candidate failed",
+        help="exit with code 3 if MFU fell by more than this share of the baseline's MFU, such as "
+        "0.05 or 5%%. Also exit with code 3 if the MFUs cannot be compared, or if the candidate "
+        "failed (default: no check)",
     )
-    add("--json", action="store_true", help="print JSON")
+    add("--json", action="store_true", help="print JSON instead of text")
     add_folder_flag(parser)
 
 
@@ -74,8 +76,8 @@ def _one_launch(store: Store, name: str) -> list[Json]:
     launch, *others = store.find([name])
     if others:
         raise CommandError(
-            f"{name} has {len(others) + 1:,} runs, and perfd compares one with one. Name a run "
-            "that `perfd runs` lists"
+            f"{name} has {len(others) + 1:,} runs, but perfd compares only one run with another. "
+            "Name one run from `perfd runs`"
         )
     return launch
 
@@ -86,7 +88,7 @@ def _gate(result: Json, problem: str | None, max_drop: float) -> Json:
     why = "the MFUs cannot be compared"
     if change is not None:
         why = (
-            f"MFU fell by {percent(-change)} of the baseline's"
+            f"MFU fell by {percent(-change)} of the baseline's MFU"
             if change < 0
             else "MFU did not fall"
         )

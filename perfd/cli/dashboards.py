@@ -16,19 +16,30 @@ _PLAIN, _WITH_RULES = "dashboards", "dashboards-with-rules"
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("folder", metavar="DIR", help="gets alertmanager/, dashboards/, provisioning/ and rules/")
+    add(
+        "folder",
+        metavar="DIR",
+        help="the folder in which to write alertmanager/, dashboards/, provisioning/ and rules/",
+    )
     add(
         "--use-rules",
         action="store_true",
-        help="write faster dashboards, which need Prometheus to load rules/",
+        help="write dashboards that use the recording rules. They are faster, but Prometheus must "
+        "load rules/ (default: dashboards that need no rules)",
     )
     add(
         "--grafana-url",
         metavar="URL",
         default=GRAFANA_URL,
-        help="where people open Grafana, for the links in alerts (default: %(default)s)",
+        help="the URL at which people open Grafana. The links in alerts use it (default: "
+        "%(default)s)",
     )
-    add("--force", action="store_true", help="replace files that differ")
+    add(
+        "--force",
+        action="store_true",
+        help="overwrite existing files that have other content (default: write nothing if there is "
+        "such a file)",
+    )
 
 
 def _bundle(*, use_rules: bool, grafana_url: str) -> dict[Path, bytes]:
@@ -61,7 +72,7 @@ def main(arguments: argparse.Namespace) -> int:
         differing = [path for path in files if path.exists() and path.read_bytes() != files[path]]
         if differing and not arguments.force:
             raise CommandError(
-                "nothing was written, because these are there already and differ: "
+                "nothing was written, because these files already exist with other content: "
                 f"{', '.join(map(str, differing))}. Add --force to replace them"
             )
         for path, content in files.items():

@@ -1,4 +1,4 @@
-"""Find out why you see nothing, or no MFU. Run it where the trainer runs, in its environment."""
+"""Find out why perfd shows no run or no MFU. Run it in the trainer's own environment."""
 
 import argparse
 import logging
@@ -12,8 +12,16 @@ from perfd.protocol import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--url", help="the daemon (default: the client's, from PERFD_URL)")
-    parser.add_argument("--peaks", metavar="FILE", help="the daemon's peaks file, if it has one")
+    parser.add_argument(
+        "--url",
+        help="the URL of the daemon to check (default: PERFD_URL, or http://127.0.0.1:9473)",
+    )
+    parser.add_argument(
+        "--peaks",
+        metavar="FILE",
+        help="also look up peaks in this file. Give the daemon's --peaks file, if it has one "
+        "(default: PERFD_PEAKS)",
+    )
 
 
 def main(arguments: argparse.Namespace) -> int:

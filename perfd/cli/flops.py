@@ -1,4 +1,4 @@
-"""Print a model's training FLOPs, and the MFU that a throughput amounts to."""
+"""Print a model's training FLOPs, and compute the MFU for a given throughput."""
 
 import argparse
 import json
@@ -22,35 +22,122 @@ _ONLY_FOR_COUNTS = ("target_len", "image_size")
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("config", metavar="CONFIG", help="a Hugging Face config.json, or its folder")
+    add(
+        "config",
+        metavar="CONFIG",
+        help="a Hugging Face config.json, or the folder that contains it",
+    )
     length = within(1, 1e9, int)
-    add("--seq-len", type=length, metavar="N", help="of a document; not for a model of images")
-    add("--target-len", type=length, metavar="N", help="of a seq2seq target; default: --seq-len")
-    add("--image-size", type=length, metavar="N", help="in pixels; default: as the config says")
-    add("--json", action="store_true", help="print JSON")
+    add(
+        "--seq-len",
+        type=length,
+        metavar="N",
+        help="the length of one document, in tokens. It is required, except for an image model",
+    )
+    add(
+        "--target-len",
+        type=length,
+        metavar="N",
+        help="the length of a seq2seq model's target, in tokens (default: --seq-len)",
+    )
+    add(
+        "--image-size",
+        type=length,
+        metavar="N",
+        help="the width and height of an image model's input, in pixels (default: from the config)",
+    )
+    add("--json", action="store_true", help="print JSON instead of text")
 
-    add = parser.add_argument_group("how it is trained").add_argument
-    add("--recompute", choices=get_args(Recompute), default="none")
-    add("--early-stop", action="store_true", help="as torch's checkpointing, if not reentrant")
-    add("--lora", metavar="RANK|FILE", help="a rank for all linears, or an adapter_config.json")
-    add("--frozen", choices=FREEZABLE, action="append", default=[], help="may be repeated")
-    add("--frozen-layers", type=int, default=0, metavar="N", help="the first N layers")
-    add("--mtp", type=int, default=0, metavar="N", help="multi-token prediction layers")
-    add("--lm-head", action=argparse.BooleanOptionalAction, help="default: as the config says")
+    add = parser.add_argument_group("how the model is trained").add_argument
+    add(
+        "--recompute",
+        choices=get_args(Recompute),
+        default="none",
+        help="what the backward pass computes again: the attention scores (core_attn), all of "
+        "attention (full_attn) or every layer (full). It changes HFU, but not MFU (default: none)",
+    )
+    add(
+        "--early-stop",
+        action="store_true",
+        help="with --recompute full, stop recomputing each layer early, as torch's checkpointing "
+        "does with use_reentrant=False",
+    )
+    add(
+        "--lora",
+        metavar="RANK|FILE",
+        help="count LoRA training. Give a rank for all linear layers, or an adapter_config.json "
+        "(default: no LoRA)",
+    )
+    add(
+        "--frozen",
+        choices=FREEZABLE,
+        action="append",
+        default=[],
+        help="count this part of the model as frozen. You can repeat it (default: all parts train)",
+    )
+    add(
+        "--frozen-layers",
+        type=int,
+        default=0,
+        metavar="N",
+        help="count the first N layers as frozen (default: 0)",
+    )
+    add(
+        "--mtp",
+        type=int,
+        default=0,
+        metavar="N",
+        help="the number of multi-token prediction layers that run (default: 0)",
+    )
+    add(
+        "--lm-head",
+        action=argparse.BooleanOptionalAction,
+        help="count the LM head, or leave it out (default: from the config)",
+    )
 
-    add = parser.add_argument_group("for the MFU").add_argument
+    add = parser.add_argument_group("to compute the MFU").add_argument
     speed = within(1e-6, 1e15, float)
-    add("--tokens-per-second", type=speed, metavar="X", help="of the whole job")
-    add("--samples-per-second", type=speed, metavar="X", help="in place of --tokens-per-second")
-    add("--devices", type=within(1, MAX_RANKS, int), metavar="N", help="of the whole job")
-    add("--device", metavar="NAME", help='as the driver spells it, such as "NVIDIA H100 80GB HBM3"')
-    add("--precision", type=precision, help="default: bf16, or fp16 on devices without it")
-    add("--peaks", metavar="FILE", help="a TOML file that adds or corrects peaks")
+    add(
+        "--tokens-per-second",
+        type=speed,
+        metavar="X",
+        help="the throughput of the whole job, in tokens per second",
+    )
+    add(
+        "--samples-per-second",
+        type=speed,
+        metavar="X",
+        help="the throughput of the whole job, in samples per second. Use it instead of "
+        "--tokens-per-second",
+    )
+    add(
+        "--devices",
+        type=within(1, MAX_RANKS, int),
+        metavar="N",
+        help="the number of devices in the whole job",
+    )
+    add(
+        "--device",
+        metavar="NAME",
+        help='the device\'s name as the driver spells it, such as "NVIDIA H100 80GB HBM3". perfd '
+        "looks up its peak",
+    )
+    add(
+        "--precision",
+        type=precision,
+        help="divide by the device's peak in this precision (default: bf16, or fp16 on devices "
+        "without bf16)",
+    )
+    add(
+        "--peaks",
+        metavar="FILE",
+        help="read peaks from this TOML file, to add devices or to correct the built-in table",
+    )
     add(
         "--peak-tflops",
         type=within(MIN_PEAK_TFLOPS, MAX_PEAK_TFLOPS, float),
         metavar="X",
-        help="of one device, in place of --device",
+        help="the dense peak of one device, in TFLOP/s. Use it instead of --device",
     )
 
 
@@ -61,7 +148,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise CommandError("give --tokens-per-second or --samples-per-second, not both")
     has_speed = bool(arguments.tokens_per_second or arguments.samples_per_second)
     if has_speed != (arguments.devices is not None):
-        raise CommandError(f"{speed} and --devices go together")
+        raise CommandError(f"give both {speed} and --devices, or neither")
     if has_device and arguments.devices is None:
         raise CommandError("an MFU needs --tokens-per-second and --devices")
     if not has_device and (arguments.precision or arguments.peaks):
@@ -88,9 +175,15 @@ def main(arguments: argparse.Namespace) -> int:
     print(json.dumps(report, indent=2) if arguments.json else as_text(report))
     has_tower |= any(config.get(key) for key in ("vision_config", "audio_config"))
     if has_tower and list(report["sample"]) == ["tokens"]:
-        say("this is the language model alone: a tower's FLOPs depend on the images or the audio")
+        say(
+            "these FLOPs cover only the language model. The FLOPs of a vision or audio tower "
+            "depend on the images or the audio"
+        )
     if ((report["causal"] or report["full"])["mfu_ratio"] or 0) > 1:
-        say(f"an MFU above 100% cannot be: is --devices the number behind {speed}?")
+        say(
+            "an MFU above 100% is impossible. Check that --devices is the number of devices that "
+            f"together reach {speed}"
+        )
     return 0
 
 
@@ -102,7 +195,9 @@ def _given(arguments: argparse.Namespace, names: tuple[str, ...]) -> str:
 
 def _by_formula(arguments: argparse.Namespace, peak: dict[str, Any] | None) -> dict[str, Any]:
     if flags := _given(arguments, _ONLY_FOR_COUNTS):
-        raise CommandError(f"this model is counted on documents of --seq-len: leave out {flags}")
+        raise CommandError(
+            f"perfd counts this model on documents of --seq-len tokens: leave out {flags}"
+        )
     if (length := arguments.seq_len) is None:
         raise CommandError("this model needs --seq-len")
     found = {"flops_source": "formula", "architecture": None, "sample": {"tokens": length}}
@@ -118,14 +213,19 @@ def _counted(
     arguments: argparse.Namespace, config: Config, reason: str, peak: dict[str, Any] | None
 ) -> dict[str, Any]:
     if flags := _given(arguments, _ONLY_FOR_FORMULAS):
-        raise CommandError(f"{reason}. A count without a formula cannot follow {flags}")
+        raise CommandError(f"{reason}. Without a formula, perfd cannot apply {flags}")
     sizes = arguments.seq_len, arguments.target_len, arguments.image_size
     count = count_sample(config, reason, *sizes, lm_head=arguments.lm_head)
     tokens = count.sample.get("tokens", 0) + count.sample.get("target_tokens", 0)
     if arguments.tokens_per_second and not tokens:
-        raise CommandError("this model has no tokens: give --samples-per-second")
+        raise CommandError(
+            "this model has no tokens: give --samples-per-second instead of --tokens-per-second"
+        )
     if config.get("auto_map"):
-        say("this counts transformers' code, which may differ from the model's own code (auto_map)")
+        say(
+            "perfd counted the code in transformers, which may differ from the model's own code "
+            "(auto_map)"
+        )
     figures = _figures(arguments, peak, tokens, count.flops / (tokens or 1), 0.0)
     return {
         "flops_source": "counted",

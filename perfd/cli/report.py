@@ -1,4 +1,4 @@
-"""Explain a stored run: what happened, where the peak went, and what it cost."""
+"""Explain a recorded run: what happened, the breakdown of the peak, and what the run cost."""
 
 import argparse
 import json
@@ -21,16 +21,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "runs",
         nargs="*",
         metavar="RUN|FILE",
-        help="a run's name or id, or files of records or summaries (default: the latest run)",
+        help="a run's name or id, or record files or summary files (default: the latest run)",
     )
     add(
         "--price",
         type=within(0, 1e9, float),
         metavar="PER_DEVICE_HOUR",
-        help="the price of one device for one hour, in any currency",
+        help="show the costs at this price for one device for one hour, in any currency (default: "
+        "show no costs)",
     )
-    add("--json", action="store_true", help="print JSON")
-    add("--html", metavar="FILE", help="write the report as one HTML file, and print no text")
+    add("--json", action="store_true", help="print JSON instead of text")
+    add(
+        "--html",
+        metavar="FILE",
+        help="write the report to this file as one HTML page, and print no text",
+    )
     add_folder_flag(parser)
 
 

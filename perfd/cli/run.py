@@ -1,4 +1,4 @@
-"""Run a training command, and end with a summary of its MFU and throughput."""
+"""Run a training command, and print a summary of its MFU and throughput when it ends."""
 
 import argparse
 import contextlib
@@ -34,39 +34,50 @@ _BOOT_FOLDER = str(Path(__file__).absolute().parents[1] / "integrations/_boot")
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "perfd run [options] [settings] -- COMMAND..."
-    parser.add_argument("--summary", metavar="FILE", help="write the summary here, as JSON")
     parser.add_argument(
-        "--log", metavar="FILE", help="append a JSON line per interval and live run"
+        "--summary", metavar="FILE", help="also write the summary to this file, as JSON"
+    )
+    parser.add_argument(
+        "--log",
+        metavar="FILE",
+        help="append one JSON line for each live run to this file, every PERFD_INTERVAL seconds (2 "
+        "by default)",
     )
     records = parser.add_mutually_exclusive_group()
     records.add_argument(
         "--records",
         metavar="DIR",
-        help="keep the record here (default: PERFD_RECORDS, or ~/.local/state/perfd/runs)",
+        help="save the run's record in this folder (default: PERFD_RECORDS, or "
+        "~/.local/state/perfd/runs)",
     )
-    records.add_argument("--no-records", action="store_true", help="keep no record")
+    records.add_argument(
+        "--no-records", action="store_true", help="do not save a record of the run"
+    )
     parser.add_argument(
         "--min-mfu",
         metavar="SHARE",
-        help="exit with 3 if the MFU is unknown or below this, such as 0.3 or 30%%",
+        help="exit with code 3 if the MFU is unknown or below this share, such as 0.3 or 30%% "
+        "(default: no check)",
     )
     parser.add_argument(
         "--no-attach",
         action="store_true",
-        help="do not count PyTorch loops and trainers; only the script's own reports count",
+        help="do not count PyTorch loops and trainers automatically. perfd then counts only what "
+        "the script itself reports",
     )
     parser.add_argument(
         "--no-forward-signals",
         action="store_true",
-        help="pass no signal on. Use it under Slurm or systemd, which signal the command too",
+        help="do not forward signals to the command. Use this under Slurm or systemd, which "
+        "already send signals to the command",
     )
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     add_flags(
         parser,
-        "settings of the private daemon, which starts unless one answers at PERFD_URL",
+        "settings of the private daemon, which starts if no daemon answers at PERFD_URL",
         without=("records", "tls_cert", "tls_key"),
         listen="a free port on 127.0.0.1",
-        expire_after="for good",
+        expire_after="never",
     )
 
 
@@ -121,7 +132,10 @@ def _supervise(
         if not _is_usable(url, settings):
             url = _start_private_daemon(settings, stack)
         elif unused:
-            say(f"using the daemon at {url}, with its own settings in place of {' '.join(unused)}")
+            say(
+                f"using the daemon at {url}. It keeps its own settings, so perfd ignores "
+                f"{' '.join(unused)}"
+            )
         else:
             say(f"using the daemon at {url}")
 
@@ -210,7 +224,7 @@ def _check_outputs(summary: str | None, log: str | None) -> None:
                 cause = f"there is no folder {path.parent}"
             raise CommandError(f"cannot write to {path}: {cause}")
     if len(paths) == 2 and paths[0].resolve() == paths[1].resolve() and not path.is_char_device():
-        raise CommandError("--summary would overwrite --log: give them different files")
+        raise CommandError("--summary and --log name the same file: give them different files")
 
 
 def _is_usable(url: str, settings: Settings) -> bool:
@@ -218,10 +232,13 @@ def _is_usable(url: str, settings: Settings) -> bool:
         refusal = _refusal(url, settings)
     except DaemonError as error:
         if os.environ.get("PERFD_URL"):
-            say(f"no daemon answers at {url} ({error}); starting a private one")
+            say(f"no daemon answers at {url} ({error}). perfd starts a private daemon instead")
         return False
     if refusal:
-        say(f"the daemon at {url} would refuse this job ({refusal}); starting a private one")
+        say(
+            f"the daemon at {url} would refuse this job ({refusal}). perfd starts a private daemon "
+            "instead"
+        )
     return not refusal
 
 
@@ -233,7 +250,7 @@ def _refusal(url: str, settings: Settings) -> str | None:
         except RefusedError as error:
             return str(error)
     if health.get("service") != "perfd":
-        raise DaemonError("what answers is not perfd")
+        raise DaemonError("the server there is not a perfd daemon")
     return health.get("write_problem")
 
 
@@ -243,5 +260,5 @@ def _start_private_daemon(settings: Settings, stack: contextlib.ExitStack) -> st
     daemon = start_daemon(replace(settings, tls_cert=None, tls_key=None).open_to_itself())
     stack.callback(daemon.stop)
     url = daemon.address.local_url
-    say(f"live figures are at {url}/metrics")
+    say(f"live metrics are at {url}/metrics")
     return url

@@ -1,4 +1,4 @@
-"""List the runs that have a record, the latest first."""
+"""List the recorded runs, the latest first."""
 
 import argparse
 import contextlib
@@ -33,31 +33,49 @@ _KEYS = (
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("name", nargs="?", metavar="NAME", help="a part of the run's name, or a pattern with *")
+    add(
+        "name",
+        nargs="?",
+        metavar="NAME",
+        help="list only runs whose name contains this text, or matches this pattern with * "
+        "(default: all runs)",
+    )
     add(
         "--state",
         action="append",
         type=lambda text: re.sub("[- ]", "_", text.strip().lower()),
         choices=(*STATES, DID_NOT_END),
         metavar="STATE",
-        help=f"such as finished, failed or {DID_NOT_END}; may be repeated",
+        help=f"list only runs in this state, such as finished, failed or {DID_NOT_END}. You can "
+        "repeat it",
     )
-    add("--since", type=_moment, metavar="WHEN", help="such as 12h, 7d or 2026-01-31")
-    add("--host", metavar="HOST", help="a part of the name of a host that wrote a record")
+    add(
+        "--since",
+        type=_moment,
+        metavar="WHEN",
+        help="list only runs that ran after this time. Give an age such as 30m, 12h or 7d, or a "
+        "date such as 2026-01-31",
+    )
+    add(
+        "--host",
+        metavar="HOST",
+        help="list only runs that were recorded on a host whose name contains this text",
+    )
     add(
         "--label",
         action="append",
         type=_labels,
         metavar="KEY=VALUE",
-        help="only runs with this label, such as team=vision; may be repeated",
+        help="list only runs with this label, such as team=vision. You can repeat it",
     )
     add(
         "--limit",
         type=within(0, 10**9, int),
         metavar="N",
-        help=f"list this many, or all with 0 (default: {_DEFAULT_LIMIT}, or all with --json)",
+        help=f"list at most this many runs, or all with 0 (default: {_DEFAULT_LIMIT}, or all with "
+        "--json)",
     )
-    add("--json", action="store_true", help="print JSON")
+    add("--json", action="store_true", help="print JSON instead of a table")
     add_folder_flag(parser)
 
 
@@ -66,7 +84,9 @@ def _moment(text: str) -> float:
         if ago := re.fullmatch(r"([0-9.]+) ?([a-z]+)", text.strip()):
             return time.time() - float(ago[1]) * _UNITS[ago[2]]
         return datetime.fromisoformat(text.strip()).timestamp()
-    raise argparse.ArgumentTypeError(f"must be like 30m, 12h, 7d or 2026-01-31, not {text!r}")
+    raise argparse.ArgumentTypeError(
+        f"must be an age such as 30m, 12h or 7d, or a date such as 2026-01-31, not {text!r}"
+    )
 
 
 def _labels(text: str) -> dict[str, str]:
@@ -90,9 +110,12 @@ def main(arguments: argparse.Namespace) -> int:
     elif every:
         say(f"none of the {len(every):,} launches in {store.folder} matches")
     else:
-        say(f"there is no record in {store.folder}. `perfd run` makes one")
+        say(f"there is no record in {store.folder}. `perfd run` saves one for each run")
     if len(shown) < len(runs):
-        say(f"these are the latest {len(shown):,} of {len(runs):,}. `--limit 0` lists all")
+        say(
+            f"these are the latest {len(shown):,} of {len(runs):,} launches. `--limit 0` lists "
+            "them all"
+        )
     return 0
 
 

@@ -1,4 +1,4 @@
-"""Run the daemon: take trainers' reports, poll NVML and serve /metrics."""
+"""Run the daemon. It receives trainers' reports, reads the GPUs and serves /metrics."""
 
 import argparse
 import contextlib
@@ -18,7 +18,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=within(0, 3600, float),
         default=0.0,
         metavar="SECONDS",
-        help="serve for this long after SIGTERM or Ctrl-C, for a last scrape",
+        help="keep serving for this many seconds after SIGTERM or Ctrl-C, so that Prometheus can "
+        "scrape once more (default: 0)",
     )
     add_flags(parser, "settings")
 
@@ -46,7 +47,7 @@ def main(arguments: argparse.Namespace) -> int:
     gc.set_threshold(50_000, 10, 10)
     say(f"version {__version__} is listening on {settings.scheme}://{daemon.address}")
     if settings.token and settings.allow_from:
-        say("--allow-from has no effect: with a token set, every write needs it")
+        say("--allow-from has no effect: a token is set, so every write needs that token")
     while daemon.is_serving:
         if stop.comes_within(1):
             time.sleep(arguments.linger)

@@ -1,4 +1,4 @@
-"""Play an invented cluster with scripted trouble, to try dashboards and alerts without a GPU."""
+"""Simulate a cluster with scripted faults, to try the dashboards and alerts without a GPU."""
 
 import argparse
 import contextlib
@@ -37,23 +37,38 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=within(3, 64, int),
         default=4,
         metavar="N",
-        help="nodes of 8 GPUs; all but one hold the large run (default: 4)",
+        help="simulate this many nodes with 8 GPUs each, from 3 to 64. The large run uses all "
+        "nodes but one (default: 4)",
     )
-    add("--central", action="store_true", help="add a daemon that hears every rank")
+    add(
+        "--central",
+        action="store_true",
+        help="add one more daemon, and let every rank report to it",
+    )
     add(
         "--skip",
         type=within(0, 59, float),
         metavar="MINUTES",
-        help="start this far into the hour's script",
+        help="start this many minutes into the one-hour script (default: 0)",
     )
-    add("--url", help="send every rank to this running daemon, and start none")
-    add("--history", metavar="FILE", help="write the past here for promtool to backfill, and end")
+    add(
+        "--url",
+        help="let every rank report to the running daemon at this URL, and start no daemons",
+    )
+    add(
+        "--history",
+        metavar="FILE",
+        help="write simulated past metrics to this file and exit. promtool can load the file into "
+        "Prometheus",
+    )
     add(
         "--hours",
         type=within(0.01, 168, float),
-        help=f"how much history, up to now (default: {_DEFAULT_HOURS})",
+        help=f"with --history, write this many hours, ending now (default: {_DEFAULT_HOURS})",
     )
-    add_flags(parser, "settings of its daemons, which take one port each from --listen upwards")
+    add_flags(
+        parser, "settings of the simulated daemons, which each use one port, from --listen upwards"
+    )
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -71,7 +86,7 @@ def _check_combination(arguments: argparse.Namespace) -> None:
     given |= {name for name in ("skip", "url", "hours") if getattr(arguments, name) is not None}
     given |= {"central"} if arguments.central else set()
     if arguments.history in ("", "-"):
-        raise CommandError("--history needs a file's name, since promtool cannot read a pipe")
+        raise CommandError("--history needs a file name, because promtool cannot read a pipe")
     if arguments.history is not None:
         mode, unused = "--history", given & _ONLY_LIVE
     elif "hours" in given:
@@ -81,7 +96,9 @@ def _check_combination(arguments: argparse.Namespace) -> None:
     else:
         return
     if unused:
-        raise CommandError(f"{mode} does not go with {' or '.join(map(flag_of, sorted(unused)))}")
+        raise CommandError(
+            f"{mode} cannot be used with {' or '.join(map(flag_of, sorted(unused)))}"
+        )
 
 
 def _write_history(arguments: argparse.Namespace, settings: Settings) -> None:
@@ -134,13 +151,13 @@ def _play(arguments: argparse.Namespace, settings: Settings) -> None:
         daemons = _start_daemons(cluster, settings)
     else:
         daemons = _find_daemon(arguments.url, settings.token)
-    say("all of this is simulated, and repeats every hour. Ctrl-C ends it")
+    say("all of this is simulated, and repeats every hour. Press Ctrl-C to stop")
     try:
         live.run(
             cluster,
             daemons,
             wait=lambda seconds: not stop.comes_within(seconds),
-            complain=lambda error: say(f"snapshots are not getting through: {error}"),
+            complain=lambda error: say(f"snapshots do not reach the daemon: {error}"),
         )
     except SettingsError as error:  # a lost node's port was taken meanwhile
         raise CommandError(str(error), exit_code=1) from None
@@ -175,8 +192,8 @@ def _find_daemon(text: str, token: str | None) -> "OtherDaemon":
     except DaemonError as error:
         raise CommandError(f"no daemon answers at {url} ({error})") from None
     if health.get("service") != "perfd":
-        raise CommandError(f"what answers at {url} is not a perfd daemon")
+        raise CommandError(f"the server at {url} is not a perfd daemon")
     if problem := health.get("write_problem"):
         raise CommandError(f"the daemon at {url} would refuse the simulation: {problem}")
-    say(f"sending every rank to {url}")
+    say(f"every rank reports to {url}")
     return OtherDaemon(connection)

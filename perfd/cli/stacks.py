@@ -1,4 +1,4 @@
-"""Show where a run's ranks are now, grouped by their stacks, and the evidence of a crash."""
+"""Show the current Python stacks of a run's ranks, and the evidence of a hang or a crash."""
 
 import argparse
 import json
@@ -18,20 +18,26 @@ from perfd.protocol import RUNS_PATH, STACKS_PATH
 JSON_VERSION = 1
 _POLL_SECONDS = 0.25
 _FROM_RUN = ("run", "state", "step", "stall", "stacks", "evidence")
-_NO_ROUTE = "it is older than `perfd stacks`, or the URL is not a daemon's root"
+_NO_ROUTE = "the daemon is too old for `perfd stacks`, or the URL is not a daemon's root"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("urls", nargs="*", metavar="URL", help="daemons, such as node1 (default: PERFD_URL)")
-    add("--run", metavar="NAME", help="ask this run alone")
-    add("--json", action="store_true", help="print JSON")
+    add(
+        "urls",
+        nargs="*",
+        metavar="URL",
+        help="the daemons to ask, such as node1 or http://node1:9473 (default: PERFD_URL, or "
+        "http://127.0.0.1:9473)",
+    )
+    add("--run", metavar="NAME", help="ask only the run with this name (default: all runs)")
+    add("--json", action="store_true", help="print JSON instead of text")
     add(
         "--timeout",
         type=within(0, 3600, float),
         default=10.0,
         metavar="SECONDS",
-        help="how long to wait for the ranks' answers (default: 10)",
+        help="wait at most this many seconds for the ranks to answer (default: 10)",
     )
 
 

@@ -1,4 +1,4 @@
-"""Show runs, ranks and GPUs in the terminal, from one daemon or from all of a run's."""
+"""Show live runs, ranks and GPUs in the terminal, from one daemon or from several."""
 
 import argparse
 import contextlib
@@ -19,22 +19,37 @@ _ROWS = 8
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("urls", nargs="*", metavar="URL", help="daemons, such as node1 (default: PERFD_URL)")
-    add("--once", action="store_true", help="print once and end, as it does in a pipe")
-    add("--json", action="store_true", help="print once, as JSON, with every rank and GPU")
-    add("--run", metavar="NAME", help="show this run alone")
+    add(
+        "urls",
+        nargs="*",
+        metavar="URL",
+        help="the daemons to show, such as node1 or http://node1:9473 (default: PERFD_URL, or "
+        "http://127.0.0.1:9473)",
+    )
+    add(
+        "--once",
+        action="store_true",
+        help="print once and exit. This is the default if the output is not a terminal",
+    )
+    add(
+        "--json",
+        action="store_true",
+        help="print JSON once and exit. The JSON has every rank and GPU",
+    )
+    add("--run", metavar="NAME", help="show only the run with this name (default: all runs)")
     add(
         "--rows",
         type=within(0, 10**7, int),
         metavar="N",
-        help=f"ranks and GPUs to list (default: what fits, or {_ROWS} with --once)",
+        help="list at most this many ranks and GPUs (default: as many as fit on the screen, or "
+        f"{_ROWS} with --once)",
     )
     add(
         "--interval",
         type=within(0.1, 3600, float),
         default=2.0,
         metavar="SECONDS",
-        help="time between looks (default: 2)",
+        help="seconds between two updates of the screen (default: 2)",
     )
 
 

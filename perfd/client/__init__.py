@@ -1,4 +1,4 @@
-"""Reports a trainer's work to the daemon. It needs the standard library alone.
+"""Reports a trainer's work to the daemon. It needs only the standard library.
 
     import perfd
     perfd.client.report(step, tokens, flops)
@@ -47,7 +47,10 @@ def init(
     attention: str | None = None,
     labels: Mapping[str, str] | None = None,
 ) -> None:
-    """Start a run with these options, which `Client` describes. Optional; ends any earlier run."""
+    """Start a run with these options, which `Client` describes.
+
+    You do not have to call this. If you do, it ends any earlier run of this process.
+    """
     _default.init(dict(locals()))
 
 
@@ -66,14 +69,14 @@ def report(
     Each count is a number, a numpy scalar or a one-element tensor on the CPU or a GPU.
 
     Args:
-        step: The optimizer step. Micro-batches of one step may each report under its number.
+        step: The optimizer step. You may report each micro-batch of a step with the same number.
         tokens: Tokens, without padding.
         flops: The whole model's forward and backward FLOPs over those tokens, without
-            recomputation. Without it there is throughput but no MFU.
+            recomputation. Without `flops`, perfd reports throughput but no MFU.
         padding_tokens: Padding positions that were run.
-        padding_flops: FLOPs spent on them.
+        padding_flops: FLOPs spent on padding.
         recompute_flops: FLOPs spent on recomputing activations.
-        samples: Samples.
+        samples: The number of samples.
     """
     (_default.session or _default.get_session()).report(
         (step, tokens, flops, padding_tokens, padding_flops, recompute_flops, samples)
@@ -81,19 +84,21 @@ def report(
 
 
 def pause(name: str = "other") -> _blocks.TimedBlock:
-    """Mark time without steps, in a `with` or as a decorator.
+    """Time a pause in training, such as a checkpoint. Use it in a `with` or as a decorator.
 
-    "checkpoint", "eval" and "data" are counted under those names, and any other as "other".
-    All but "data" keep the run from reading as stalled.
+    "checkpoint", "eval" and "data" are counted under those names, and any other name as "other".
+    The run is not reported as stalled during a pause, up to the daemon's --pause-limit. A "data"
+    pause is the exception: a long wait for data is a stall.
     """
     return _blocks.pause(_begin_pause, name)
 
 
 def phase(name: str) -> _blocks.TimedBlock:
-    """Name a part of the step, such as "generation", in a `with` or as a decorator.
+    """Time a named part of the step, such as "generation". Use it in a `with` or as a decorator.
 
-    Its time counts as goodput. If it lasts longer than the daemon's --pause-limit, the run is
-    reported as stalled. A run may have 16 names. Call it on the thread that calls `report`.
+    The phase's time counts as goodput. If a phase lasts longer than the daemon's --pause-limit,
+    the run is reported as stalled. A run may have at most 16 phase names. Call this on the thread
+    that calls `report`.
     """
     return _blocks.phase(lambda name: _default.get_session().begin_phase(name), name)
 
@@ -109,37 +114,43 @@ def _begin_pause(name: str = "data") -> _blocks.End:
 
 
 def compute() -> _blocks.TimedBlock:
-    """Mark this rank's own work before it meets a collective, such as its forward pass.
+    """Time work that this rank does without a collective, such as its forward pass.
 
-    The ranks' times are compared, to name a slow device. On CUDA they come from events.
+    The daemon compares the ranks' times to find a slow device. On CUDA, events measure the times.
     """
     return _blocks.TimedBlock(lambda: _default.get_session().begin_compute())
 
 
 def progress(stage: str, done: Any, total: Any = None) -> None:
-    """Report that `done` of the `total` items of some preparation, such as tokenizing, are done."""
+    """Report that a preparation stage, such as tokenizing, has done `done` of `total` items."""
     _default.get_session().progress(stage, done, total)
 
 
 def state_dict() -> dict[str, Any]:
-    """Return this rank's totals since the run's first start, in JSON types, for its checkpoint."""
+    """Return this rank's totals since the run's first start, to save in a checkpoint.
+
+    The result contains only JSON types.
+    """
     return _default.get_session().state_dict()
 
 
 def load_state_dict(state: object) -> None:
-    """Continue from a result of `state_dict()`. None does nothing, and a damaged state warns."""
+    """Restore the run's totals from a result of `state_dict()`.
+
+    If `state` is None, nothing happens. If it is damaged, perfd logs a warning and ignores it.
+    """
     _default.get_session().load_state_dict(state)
 
 
 def stats() -> dict[str, Any]:
-    """Return the run's figures from the daemon's last reply, or {} before the first.
+    """Return the run's figures from the daemon's last reply, or {} before the first reply.
 
-    Never blocks.
+    This never blocks.
     """
     return _default.session.stats() if _default.session else {}
 
 
 def finish() -> None:
-    """Say that the run ended well. Waits up to a second for the last snapshot to go."""
+    """Report that the run has finished. This waits up to a second to send the last snapshot."""
     if _default.session:
         _default.session.finish()

@@ -11,22 +11,26 @@ from perfd.protocol import Scope
 
 
 class Client:
-    """Reports one run. An argument left as None comes from PERFD_<NAME>, else its default.
+    """Reports one run to the daemon.
+
+    If an argument is None, perfd uses the variable PERFD_<NAME>, or else the default.
 
     Args:
         run: The run's name. Default: the script's name and the launcher's job id.
-        url: The daemon. Default: http://127.0.0.1:9473.
-        shared_by: Ranks that report the same work (tensor, pipeline, context parallel).
+        url: The daemon's URL. Default: http://127.0.0.1:9473.
+        shared_by: The number of ranks that report the same work, as with tensor, pipeline or
+            context parallelism. Default: 1.
         scope: "rank" if the counts are this rank's, "job" if they are the whole job's.
-        reporting_rank: The rank that reports under scope="job"; -1 is the last rank. Default: 0.
-        cumulative: The counts are running totals.
-        devices: Devices that each process drives. Default: 1.
-        device_name: The name to look the peak up by. Default: torch's or the driver's.
-        precision: Which peak to divide by. Default: bf16, or fp16 on devices without it.
+        reporting_rank: The rank that reports under scope="job". -1 is the last rank. Default: 0.
+        cumulative: True if the counts are running totals, and not the work since the last call.
+        devices: The number of devices that each process drives. Default: 1.
+        device_name: The device's name, to look up its peak. Default: from torch or the driver.
+        precision: The precision whose peak the FLOP/s are divided by. Default: bf16, or fp16 on
+            devices without bf16.
         peak_tflops: Dense TFLOP/s of one device, in place of the daemon's tables. "measure"
             times matmuls on this rank's device now, for about 3 seconds.
         total_steps: The step at which the run ends, for its ETA.
-        warmup_steps: Steps left out of every rate. Default: 1.
+        warmup_steps: The number of first steps that every rate leaves out. Default: 1.
         attention: A label for the attention convention that `flops` follows.
         labels: Who owns the run, such as {"team": "vision"}. PERFD_LABELS adds to these.
 
@@ -75,11 +79,11 @@ class Client:
         )
 
     def pause(self, name: str = "other") -> TimedBlock:
-        """Mark time without steps. See `perfd.client.pause`."""
+        """Time a pause in training, such as a checkpoint. See `perfd.client.pause`."""
         return pause(self._session.begin_pause, name)
 
     def phase(self, name: str) -> TimedBlock:
-        """Name a part of the step. See `perfd.client.phase`."""
+        """Time a named part of the step. See `perfd.client.phase`."""
         return phase(self._session.begin_phase, name)
 
     def timed(self, loader: Loader) -> Loader:
@@ -87,11 +91,11 @@ class Client:
         return self._session.timed(loader)
 
     def compute(self) -> TimedBlock:
-        """Mark this rank's own work before it meets a collective. See `perfd.client.compute`."""
+        """Time work that this rank does without a collective. See `perfd.client.compute`."""
         return TimedBlock(self._session.begin_compute)
 
     def progress(self, stage: str, done: Any, total: Any = None) -> None:
-        """Report the progress of work that is not training. See `perfd.client.progress`."""
+        """Report the progress of a preparation stage. See `perfd.client.progress`."""
         self._session.progress(stage, done, total)
 
     def state_dict(self) -> dict[str, Any]:
@@ -99,7 +103,7 @@ class Client:
         return self._session.state_dict()
 
     def load_state_dict(self, state: object) -> None:
-        """Continue from a checkpoint's totals. See `perfd.client.load_state_dict`."""
+        """Restore the run's totals from a checkpoint. See `perfd.client.load_state_dict`."""
         self._session.load_state_dict(state)
 
     def stats(self) -> dict[str, Any]:
@@ -107,5 +111,5 @@ class Client:
         return self._session.stats()
 
     def finish(self) -> None:
-        """Say that the run ended well. Waits up to a second for the last snapshot to go."""
+        """Report that the run has finished. This waits up to a second to send the last snapshot."""
         self._session.finish()

@@ -135,7 +135,8 @@ def get_session() -> Session:
             session = Session(resolve({}, os.environ).with_warmup())
             if session.options.peak_tflops == "measure" and not session.options.disabled:
                 warn(
-                    "the peak is not measured: only init() does that, since training may have begun"
+                    "the peak is not measured, because training may have begun. To measure it, "
+                    "call init() before training"
                 )
         return session
 

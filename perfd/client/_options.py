@@ -74,7 +74,7 @@ def _number(
         if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
             raise TypeError(wanted)
         if whole and isinstance(value, str) and re.fullmatch(r"[0-9]{1,3}\.000", value.strip()):
-            raise ValueError(f"{wanted}, without a separator of thousands")
+            raise ValueError(f"{wanted}, without a thousands separator")
         with suppress(ValueError, OverflowError):
             number = float(value)
             if low <= number <= high and (number.is_integer() or not whole):
@@ -205,7 +205,7 @@ def resolve(
         log.strict = values.get("strict", False)
 
     if values.get("scope") == "job":
-        name, harmless, problem = "shared_by", 1, 'does not go with scope="job"'
+        name, harmless, problem = "shared_by", 1, 'cannot be used with scope="job"'
     else:
         name, harmless, problem = "reporting_rank", 0, 'needs scope="job"'
     if values.get(name, harmless) != harmless:

@@ -32,7 +32,10 @@ from perfd.protocol import COUNT_VARIABLES, PASSES, FlopsSource, Parallelism, St
 
 __all__ = ["DeviceCounts", "End", "Session", "timed"]
 
-_NO_STATE = "Training goes on, but the totals leave out the work before it, and there is no goodput"
+_NO_STATE = (
+    "Training goes on, but the totals leave out the work before the checkpoint, and there is no "
+    "goodput"
+)
 # What a forked child inherited. Freeing its CUDA events there would abort the child.
 _inherited: list[object] = []
 
@@ -111,8 +114,8 @@ class Session:
         elif self.owned_by_callback and not from_callback:
             self.log.warn(
                 "counted twice",
-                "report() is ignored while a callback counts this trainer. To count it yourself, "
-                "remove PerfdCallback, or use `perfd run --no-attach`",
+                "report() is ignored while a callback counts this trainer. To count the work "
+                "yourself, remove PerfdCallback, or use `perfd run --no-attach`",
             )
         elif self.is_recording:
             self.recorder.report(values)
@@ -263,7 +266,7 @@ class Session:
             self.recorder.collect(give_up=True)
         except Exception as error:  # only under PERFD_STRICT
             reraise_interrupt(error)
-            self.log.warn("collect", f"the last reports' tensors are lost: {error!r}")
+            self.log.warn("collect", f"the counts in the last reports' tensors are lost: {error!r}")
         finally:
             self._sender.send_now(status, may_change=may_change)
 
@@ -340,7 +343,8 @@ class Session:
                 self.recorder.report(values)
             elif self.has_ended:
                 self.log.bad_input(
-                    "ended", "report() is ignored once a run has ended; init() starts another"
+                    "ended",
+                    "report() is ignored once a run has ended. Call init() to start another run",
                 )
             elif not self._is_muted and self._settle_identity():
                 self.is_recording, Session.reporting = True, Session.reporting or self
@@ -364,16 +368,16 @@ class Session:
             self.withdraw_provisional()
             self.end("exited", deadline=0.0)
             reporter = self.options.reporting_rank_for(rank, world_size)
-            who = f"rank {reporter} reports for all"
+            who = f"rank {reporter} reports for all ranks"
             if reporter >= world_size:
-                who = f"reporting_rank={reporter} is none of the {world_size} ranks"
+                who = f"reporting_rank={reporter} is not one of the {world_size} ranks"
             self.log.warn("scope", f'rank {rank}\'s reports are ignored: scope is "job", and {who}')
             return False
         if world_size % self.options.shared_by:
             self.log.warn(
                 "shared_by",
-                f"shared_by={self.options.shared_by} does not divide the world size, "
-                f"{world_size}; it counts processes that report the same work",
+                f"shared_by={self.options.shared_by} does not divide the world size, {world_size}. "
+                "Set it to the number of processes that report the same work",
             )
         self.recorder.identity, self._has_final_identity = identity, True
         return True
@@ -446,7 +450,9 @@ class Session:
             self._may_announce = False
             if in_worker_process() and (self._group_is_parents or not has_process_group()):
                 self.log.warn(
-                    "worker", "progress() in a worker process is not sent: call it from the rank"
+                    "worker",
+                    "progress() is ignored in a worker process: call it from the rank's main "
+                    "process",
                 )
             else:
                 self._announce()

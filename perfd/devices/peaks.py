@@ -92,7 +92,9 @@ def _read_tables(document: dict[str, Any]) -> PeakTable:
         if not entries or not name_key(name):
             raise PeaksFileError(f"{header} needs a name and at least one peak. {_EXAMPLE}")
         if name_key(name) in table:
-            raise PeaksFileError(f'{header} is there twice (case and a leading "NVIDIA" aside)')
+            raise PeaksFileError(
+                f'{header} appears twice (perfd ignores case and a leading "NVIDIA")'
+            )
         table[name_key(name)] = Peaks(_read_peaks(header, entries), measured=measured)
     return table
 
@@ -101,7 +103,10 @@ def _read_peaks(header: str, entries: dict[str, Any]) -> dict[Precision, float]:
     tflops: dict[Precision, float] = {}
     for key, value in entries.items():
         if isinstance(value, dict):
-            raise PeaksFileError(f"{header} holds a table, {key}; put a name with a dot in quotes")
+            raise PeaksFileError(
+                f"{header} contains the table {key}. If a device's name has a dot, put the name in "
+                "quotes"
+            )
         try:
             precision = parse_precision(key)
         except ValueError as error:

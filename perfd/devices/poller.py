@@ -34,7 +34,7 @@ class Poller:
         self._read = read
         self._interval_seconds = interval_seconds
         self._clock = clock
-        self._latest = (clock(), NodeStatus(problem="the first poll has not ended"))
+        self._latest = (clock(), NodeStatus(problem="the first NVML poll has not finished"))
         self._failures = self._polls_to_skip = 0
         self._up_at: float | None = None  # the latest good poll, once a GPU has answered
         self._polled = threading.Event()
@@ -64,7 +64,7 @@ class Poller:
         polled_at, status = self._latest
         age = self._clock() - polled_at
         if self._is_stale(age):
-            status = NodeStatus(problem=f"no poll has ended for {age:.0f} s")
+            status = NodeStatus(problem=f"no NVML poll has finished for {age:.0f} s")
         return replace(status, poll_age_seconds=age, xids=self._read_xids())
 
     def seconds_down(self) -> float | None:

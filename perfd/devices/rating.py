@@ -30,9 +30,9 @@ _VIRTUAL = re.compile(r"^GRID |-\d+([ABCQ]|CME)$|( DC|RTX 6000D)(-\d+)+$")
 _NVIDIA = re.compile(r"NVIDIA|Tesla|Quadro|GRID")
 _AND = " + "  # between the names of one process's devices, where they differ
 _UNNAMED = (
-    "The device is not known: the trainer has not imported torch, and this daemon sees no GPU "
-    "that must be the trainer's. Name it with init(device_name=...) or PERFD_DEVICE_NAME, or give "
-    "its dense peak with init(peak_tflops=...) or PERFD_PEAK_TFLOPS."
+    "The device is not known: the trainer has not imported torch, and this daemon cannot tell "
+    "which GPU the trainer uses. Name the device with init(device_name=...) or PERFD_DEVICE_NAME, "
+    "or give its dense peak with init(peak_tflops=...) or PERFD_PEAK_TFLOPS."
 )
 
 
@@ -187,7 +187,7 @@ class PeakResolver:
 
         why = f" (only {', '.join(known)}; see init(precision=...))" if known else ""
         if device.is_virtual or _VIRTUAL.search(device.name):
-            why = ", a vGPU, whose share of its GPU only the host knows"
+            why = ", a vGPU whose share of the GPU is known only to the host"
         elif share is None:
             why = ", a MIG slice whose share of the SMs is not known"
         return _Peak(precision, problem=_no_peak(device.name, precision, why))

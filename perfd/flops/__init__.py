@@ -1,4 +1,4 @@
-"""Training FLOPs from a model's config. Only `count` needs more than the standard library.
+"""Computes training FLOPs from a model's config. Only `count` needs torch.
 
 model = perfd.flops.from_config("path/to/config.json")
 perfd.client.report(step, **model.batch(lengths))

@@ -38,25 +38,28 @@ def from_config(
     no_recompute_vision_layers: Collection[int] = (),
     vocab_size: int | None = None,
 ) -> Model:
-    """Return the FLOPs of training the model that a config describes.
+    """Return a `Model` that computes the training FLOPs of the model that a config describes.
 
     Args:
         config: Hugging Face's config, as an object, a dict, or the path of a config.json or of its
-            folder. Or a model's config from Megatron or torchtitan. Megatron's also sets
-            `recompute` and `mtp`, unless you do.
-        attention: "causal" charges what the masks and windows leave. "full" charges every pair.
+            folder. It may also be a model's config from Megatron or torchtitan. Megatron's config
+            also sets `recompute` and `mtp`, unless you pass them.
+        attention: "causal" counts only the token pairs that the masks and windows allow. "full"
+            counts every pair.
         recompute: What runs again for the backward pass: "none", "core_attn", "full_attn", "full".
-        early_stop: "full" ends each layer early, as torch's does with use_reentrant=False.
-        lora: A rank, for all linears; or PEFT's LoraConfig, as an object, dict, file or folder.
-        frozen: Any of "embeddings", "head", "language", "vision" and "projector".
+        early_stop: With recompute="full", stop recomputing each layer early, as torch's
+            checkpointing does with use_reentrant=False.
+        lora: A LoRA rank for all linear layers, or PEFT's LoraConfig as an object, a dict, a file
+            or a folder.
+        frozen: The frozen parts: any of "embeddings", "head", "language", "vision" and "projector".
         frozen_layers: How many of the language model's first layers are frozen.
-        mtp: The multi-token prediction layers that are really run. True takes the config's number.
-        lm_head: Whether the vocabulary's head is run. Default: yes, unless the configs say not.
+        mtp: The number of multi-token prediction layers that run. True uses the config's number.
+        lm_head: Whether the LM head runs. Default: True, unless a config shows that it does not.
         input_gradients: Any of "language" and "vision", if their embeddings are made to require
             gradients. The backward pass that this adds counts as recomputation.
         no_recompute_layers: The numbers of the language model's layers that `recompute` skips.
         no_recompute_vision_layers: The same for the vision tower.
-        vocab_size: The size of the head, for Megatron's TransformerConfig, which has none.
+        vocab_size: The vocabulary size. Pass it with Megatron's TransformerConfig, which has none.
 
     Raises:
         ConfigError: The config is broken, or its model has no formula.
@@ -119,8 +122,9 @@ def from_config(
         if plan.lora.is_expression and now and then and now != then:
             raise plan.lora.config.error(
                 "target_modules",
-                "matches other modules since transformers 4.52 than before. If it is meant for the "
-                'language model alone, pass frozen=("vision", "projector"); else list the modules',
+                "matches different modules before and after transformers 4.52. If it is meant only "
+                'for the language model, pass frozen=("vision", "projector"). Otherwise, list the '
+                "modules by name",
             )
         vision_pass, text_pass = older if then > now else (vision_pass, text_pass)
     if plan.lora and not vision_pass.adapters + text_pass.adapters:
@@ -138,7 +142,7 @@ def _as_set(names: str | Collection[str]) -> set[str]:
 def _layer_numbers(name: str, given: Collection[int], blocks: Iterable[BlockShape]) -> set[int]:
     numbers = set(map(index, given))
     if unknown := numbers - {block.layer for block in blocks}:
-        raise ValueError(f"{name} has {min(unknown)}, and the model has no such layer")
+        raise ValueError(f"{name} contains {min(unknown)}, but the model has no such layer")
     return numbers
 
 

@@ -127,7 +127,9 @@ class Config:
         for key, value in values.items():
             if (given := self.get(key)) is not None and (given or None) != (value or None):
                 raise self.error(
-                    key, f"is {given!r:.60}, which transformers ignores and other code may follow"
+                    key,
+                    f"is {given!r:.60}. transformers ignores this value, but other code may use "
+                    "it, so perfd cannot tell the FLOPs",
                 )
 
     def refuse(self, *keys: str) -> None:
@@ -163,7 +165,10 @@ def _read(path: Path) -> Mapping[str, Any]:
     except (OSError, ValueError) as error:
         reraise_interrupt(error)
         cause = getattr(error, "strerror", None) or error
-        raise ConfigError(f"cannot read {path}: {cause}. Nothing is downloaded by name") from None
+        raise ConfigError(
+            f"cannot read {path}: {cause}. perfd does not download a model by its name, so give a "
+            "local path"
+        ) from None
     if len(data) > _LARGEST_FILE_BYTES:
         raise ConfigError(f"{path} is too large to be a config")
     try:

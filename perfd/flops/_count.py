@@ -11,11 +11,12 @@ from perfd.flops._operators import FORMULAS, Formula, looks_like_a_matmul
 def count(step_fn: Callable[[], object], formulas: Mapping[str, Formula] | None = None) -> int:
     """Run `step_fn` once, and return the FLOPs of its matmuls, attention and convolutions.
 
-    It should be one forward and one backward pass, without checkpointing or torch.compile.
-    Attention is charged in full, whatever its mask. `formulas` adds operators, by "space::name".
+    `step_fn` should run one forward and one backward pass, without checkpointing or torch.compile.
+    Attention is counted in full, even if it has a mask. `formulas` adds formulas for more
+    operators, with keys of the form "namespace::name".
 
     Raises:
-        ValueError: It ran no such operator, or one that has no formula.
+        ValueError: `step_fn` ran none of these operators, or ran an operator that has no formula.
     """
     torch = importlib.import_module("torch")
     counters = importlib.import_module("torch.utils.flop_counter")
@@ -33,7 +34,10 @@ def count(step_fn: Callable[[], object], formulas: Mapping[str, Formula] | None 
         if operator and hasattr(getattr(torch.ops, space), operator):
             known[getattr(getattr(torch.ops, space), operator)] = formula
         elif name not in FORMULAS:
-            raise ValueError(f'formulas has {name!r}, which is no operator such as "aten::mm"')
+            raise ValueError(
+                f"formulas has the key {name!r}, which is not an operator's name such as "
+                '"aten::mm"'
+            )
     counter = counters.FlopCounterMode(display=False, custom_mapping=known)
     members = {"__torch_dispatch__": watch, "supports_higher_order_operators": True}
     # The watcher is beneath the counter, so it sees operators after they have been decomposed.

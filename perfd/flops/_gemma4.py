@@ -26,7 +26,9 @@ def _layer_configs(config: Config, windowed: list[bool]) -> list[Config]:
         return configs
     for key in listed.to_dict():
         if not str(key).isdecimal() or int(key) >= len(configs):
-            raise config.error("per_layer_config", f"has {key!r:.60}, which is no layer's number")
+            raise config.error(
+                "per_layer_config", f"has {key!r:.60}, which is not the number of a layer"
+            )
         if changes := listed.part(key):
             if others := changes.to_dict().keys() - _PER_LAYER_KEYS:
                 raise changes.unsupported(min(others), "set")

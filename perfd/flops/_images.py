@@ -8,7 +8,7 @@ from perfd.flops._numbers import is_on_a_device, whole_numbers, widened
 from perfd.flops._training import Pass
 from perfd.flops._vision import Tower
 
-_NOT_A_NUMBER = "for this model, images must be their number"
+_NOT_A_NUMBER = "for this model, images must be the number of images"
 
 
 class ImageWork(NamedTuple):
@@ -72,7 +72,7 @@ class ImageCosts:
         except (TypeError, ValueError) as error:
             reraise_interrupt(error)
             raise TypeError(
-                "for this model, images must be a (t, h, w) grid of patches for each, as in "
-                "image_grid_thw"
+                "for this model, images must have a (t, h, w) grid of patches for each image, as "
+                "in image_grid_thw"
             ) from None
         return tuple(map(sum, zip(*sizes, strict=True))) if sizes else (0, 0, 0)

@@ -31,9 +31,9 @@ class Lora:
         if config.get("target_parameters"):
             raise config.error(
                 "target_parameters",
-                "is set, as PEFT does for experts. To count those as plain adapters, pass the "
-                "rank alone, or a dict of r and target_modules. docs/flops.md lists the families "
-                "whose experts neither reaches",
+                "is set, as PEFT does for experts. To count those as plain adapters, pass only the "
+                "rank, or a dict of r and target_modules. docs/flops.md lists the families whose "
+                "experts cannot be counted in either way",
             )
         config.refuse(*_VARIANTS)
         if config.get("init_lora_weights") == "mica":  # it freezes B
@@ -80,7 +80,7 @@ class Lora:
         try:
             return re.compile(expression)
         except re.error as error:
-            raise self.config.error(key, f"is no regular expression: {error}") from None
+            raise self.config.error(key, f"is not a regular expression: {error}") from None
 
     @property
     def reaches_the_input(self) -> bool:

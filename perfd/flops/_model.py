@@ -14,7 +14,10 @@ Attention = Literal["causal", "full"]
 
 
 class Model:
-    """Made by `from_config`. All FLOPs are of the forward and the backward pass together."""
+    """Computes the training FLOPs of one model. `from_config` creates it.
+
+    All FLOPs cover the forward and the backward pass together.
+    """
 
     def __init__(
         self,
@@ -54,7 +57,7 @@ class Model:
         return f"<perfd.flops.Model {self.model_type}, {self.attention} attention>"
 
     def per_token(self, seq_len: int) -> float:
-        """Model FLOPs for each token of a document of this length. A tower's are left out."""
+        """Return the model FLOPs per token of a document of this length, without a vision tower."""
         return sum(self.by_part(seq_len).values())
 
     def by_part(self, seq_len: int) -> dict[str, float]:
@@ -70,14 +73,15 @@ class Model:
     def batch(
         self, lengths: Any, padded_to: int | None = None, *, padding: int = 0, images: Any = None
     ) -> dict[str, Any]:
-        """A batch's work, as the arguments of `perfd.client.report`.
+        """Return a batch's work, as the arguments of `perfd.client.report`.
 
         Args:
-            lengths: One for each document, image tokens included. A tensor on a GPU is not read:
-                the counts are then tensors too.
-            padded_to: Each document was run as a row of this many positions.
+            lengths: The length of each document, image tokens included. perfd does not read a
+                tensor that is on a GPU. It then returns the counts as tensors too.
+            padded_to: The row length, if each document was padded to a row of its own.
             padding: Positions of padding at the ends of packed rows.
-            images: Their number for llava, gemma3 and llama4. For Qwen, a (t, h, w) grid for each.
+            images: For llava, gemma3 and llama4, the number of images. For Qwen, a (t, h, w) grid
+                for each image.
         """
         if type(lengths) is not list and is_on_a_device(lengths):
             return self._batch_on_a_device(lengths, padded_to, padding, images)
@@ -134,7 +138,9 @@ class Model:
         padding: Any = 0,
         images: Any = None,
     ) -> dict[str, Any]:
-        """`batch`, from sums over the documents. Each may be a tensor, which is not read.
+        """Return the same as `batch`, from sums over the documents.
+
+        Each sum may be a tensor. perfd does not read its value.
 
         Args:
             tokens: The sum of the lengths.
@@ -145,8 +151,8 @@ class Model:
         """
         if self._sparse and not (type(tokens) is int and tokens == 0 and padded_to is None):
             raise ValueError(
-                f"the attention of {self.model_type} does not follow from these sums: pass the "
-                "lengths to batch(), which also takes a tensor on a GPU"
+                f"the attention FLOPs of {self.model_type} cannot be computed from these sums: "
+                "pass the lengths to batch(), which also takes a tensor on a GPU"
             )
         if self.window and squares_beyond_window is None:
             raise ValueError(
@@ -163,7 +169,7 @@ class Model:
         return {**work, "tokens": tokens}
 
     def image_tokens(self, images: Any) -> Any:
-        """How many positions these images take in the language model."""
+        """Return how many positions these images take in the language model."""
         return self._images(images).tokens
 
     def _beyond(self, length: int) -> int:

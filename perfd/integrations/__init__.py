@@ -1,4 +1,4 @@
-"""Callbacks that count a trainer's work. Each module imports its trainer; this one imports none.
+"""Callbacks that count a trainer's work. Only the submodules import their trainers.
 
 from perfd.integrations.torch import attach
 from perfd.integrations.transformers import PerfdCallback, attach

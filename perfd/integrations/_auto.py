@@ -106,8 +106,8 @@ def _is_wanted(kind: type, callbacks: Sequence[object], owner: object) -> bool:
     Session.withdraw_provisional()
     current_log().warn(
         "not attached",
-        f"not attached to the trainer, because {reason}. Only the script's own reports count. "
-        "If you want that, `perfd run --no-attach` removes this warning",
+        f"perfd is not attached to the trainer, because {reason}. Only the script's own reports "
+        "count. If that is what you want, `perfd run --no-attach` removes this warning",
     )
     return False
 

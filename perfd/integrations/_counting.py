@@ -28,13 +28,15 @@ _Result = TypeVar("_Result")
 _COUNT_NAMES = tuple(field.name for field in fields(Work))
 _GRIDS = {"image_grid_thw": "pixel_values", "video_grid_thw": "pixel_values_videos"}
 _OTHER_MEDIA = ("images", "pixel_values_videos", "input_features", "image_sizes")
-_ONLY_A_SLICE = "each rank sees a slice of its rows, and not their documents"
+_ONLY_A_SLICE = (
+    "each rank sees only a slice of each row, so the lengths of the documents are unknown"
+)
 # Arguments of `forward` that change the work in a way that the formulas do not follow.
 _WITHOUT_A_FORMULA = {
-    "mm_encoder_outputs": "the vision tower ran outside the call",
-    "vision_feature_layer": "other layers of the vision tower train than the config says",
-    "vision_feature_select_strategy": "images have other tokens than the config says",
-    "tree_kv_index": "its documents share prefixes",  # TRL's asynchronous GRPO
+    "mm_encoder_outputs": "the vision tower ran outside the model's call",
+    "vision_feature_layer": "the vision tower's layers that train differ from those in the config",
+    "vision_feature_select_strategy": "the images' token counts differ from those in the config",
+    "tree_kv_index": "the batch's documents share prefixes",  # TRL's asynchronous GRPO
 }
 
 

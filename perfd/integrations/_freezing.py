@@ -51,7 +51,9 @@ def frozen_parts(parameters: Iterable[tuple[str, bool]], *, has_lora: bool) -> d
             if part in idle or _NO_MATMUL.search(name) or _ADAPTER.search(name):
                 continue
             if has_lora and trains:
-                raise UncountableError(f"{name} trains beside LoRA, and is not in modules_to_save")
+                raise UncountableError(
+                    f"{name} trains in addition to LoRA, but is not in modules_to_save"
+                )
             # Embeddings are look-ups, but Gemma 4's include a projection.
             is_look_up = part == "embeddings" and not has_projection
             if not has_lora and not trains and not is_look_up:
@@ -70,5 +72,5 @@ def frozen_parts(parameters: Iterable[tuple[str, bool]], *, has_lora: bool) -> d
     if layers != list(range(len(layers))):
         raise UncountableError(f"layer {layers[-1]} is frozen, and an earlier one is not")
     if parts.keys() - idle == {"head"} and layers:
-        raise UncountableError("of the language model, only the head trains")
+        raise UncountableError("the head is the only part of the language model that trains")
     return {"frozen": idle - set(layers), "frozen_layers": len(layers)}

@@ -41,7 +41,9 @@ def array(values: Any) -> Any:
             values = values.detach().float()
         return values.numpy()
     if not is_readable(values):
-        raise UncountableError("a batch is already on the device, and reading it would wait")
+        raise UncountableError(
+            "a batch is already on the device, and reading it would make training wait"
+        )
     return values if is_numpy(values) else values.numpy()
 
 

@@ -31,7 +31,10 @@ class Request:
         self.number = next(_requests)
         resolved = check_arguments(self.options)
         if work is None and (resolved.cumulative or resolved.scope == "job"):
-            raise ValueError('perfd: cumulative and scope="job" are for the counts of `work`')
+            raise ValueError(
+                'perfd: cumulative and scope="job" apply only to the counts of `work`. Pass '
+                "`work`, or leave them out"
+            )
         if work is None and self.options.get("attention") not in (None, "causal", "full"):
             raise ValueError('perfd: attention must be "causal" or "full"')
 
@@ -55,8 +58,8 @@ def read_state(folder: Path | None, rank: int, step: int | None) -> Loaded:
         reraise_interrupt(error)
         return Loaded(None, str(error))
     if isinstance(state, Mapping) and step is not None and state.get("step", step) != step:
-        return Loaded(None, f"the state in {folder} is not of step {step}")
-    return Loaded(state, "the checkpoint has no state of perfd's")
+        return Loaded(None, f"the state in {folder} was not saved at step {step}")
+    return Loaded(state, "the checkpoint contains no perfd state")
 
 
 class Tracker:
@@ -134,7 +137,9 @@ class Tracker:
             _states.write(folder, self.rank, self.session.state_dict())
         except OSError as error:
             reraise_interrupt(error)
-            self.session.log.warn("save", f"its state is not in the checkpoint: {error}")
+            self.session.log.warn(
+                "save", f"the run's totals were not saved in the checkpoint: {error}"
+            )
 
     def resume(self, folder: Path | None, step: int, otherwise: object = None) -> None:
         """Load the state in `folder`, if it was saved at this step."""

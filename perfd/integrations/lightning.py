@@ -1,4 +1,4 @@
-"""For Lightning's Trainer, whether it is imported as `lightning` or as `pytorch_lightning`.
+"""Counts Lightning's Trainer, whether it is imported as `lightning` or as `pytorch_lightning`.
 
 trainer = Trainer(callbacks=[PerfdCallback()])
 """
@@ -45,7 +45,7 @@ class PerfdCallback(*_callback_classes()):  # type: ignore[misc]
     """Reports a Trainer's work, pauses and waits for data, and sends MFU to its loggers.
 
     It takes the arguments of `perfd.client.init`, and `work`: a function from a batch to a dict
-    of `report`'s arguments. Without that, it counts the calls of the module's models.
+    of `report`'s arguments. Without `work`, it counts the calls of the module's models.
     """
 
     def __init__(self, run: str | None = None, *, work: WorkOf | None = None, **options: Any):

@@ -1,4 +1,4 @@
-"""For PaddleNLP's Trainer, which PaddleMIX uses too.
+"""Counts PaddleNLP's Trainer, which PaddleMIX uses too.
 
 trainer = Trainer(..., callbacks=[PerfdCallback()])
 """

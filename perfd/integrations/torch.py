@@ -1,4 +1,4 @@
-"""For any PyTorch loop, also with Accelerate or DeepSpeed. `perfd run` does this with no code.
+"""Counts any PyTorch loop, also with Accelerate or DeepSpeed. `perfd run` does it automatically.
 
 perfd.integrations.torch.attach()    # before the loop, and before torch.compile's first call
 """
@@ -36,9 +36,9 @@ def attach(
 
     Args:
         model: The model. Without it, perfd finds the modules that train.
-        optimizer: The one whose `step()` ends a step. It may be any object with that method.
-            Without it, perfd follows all of torch's optimizers.
-        loader: A loader whose waits to time. Each DataLoader is timed without this.
+        optimizer: The optimizer whose `step()` ends a step. It may be any object with that method.
+            Without it, perfd watches all of torch's optimizers.
+        loader: A loader whose waits perfd should time. Every DataLoader is timed even without this.
         work: A function from the model's input to a dict of `report`'s arguments, for a model
             that perfd cannot count.
         init_options: The arguments of `perfd.client.init`.
@@ -50,7 +50,7 @@ def attach(
         raise TypeError(f"perfd: model must be a torch.nn.Module, not {type(model).__name__}")
     if optimizer is not None and not callable(getattr(optimizer, "step", None)):
         raise TypeError(
-            f"perfd: optimizer must have step(), and {type(optimizer).__name__} has not"
+            f"perfd: optimizer must have a step() method, but {type(optimizer).__name__} has none"
         )
     request = Request(init_options.pop("run", None), work, init_options)
     with _default.current_log().guard("attach()"):

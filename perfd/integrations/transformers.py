@@ -1,4 +1,4 @@
-"""For Hugging Face's Trainer, and those built on it: TRL's, ms-swift's and LLaMA-Factory's.
+"""Counts Hugging Face's Trainer, and the trainers of TRL, ms-swift and LLaMA-Factory.
 
 trainer = Trainer(..., callbacks=[PerfdCallback()])    # or attach(trainer)
 """
@@ -105,7 +105,7 @@ class PerfdCallback(TrainerEvents, TrainerCallback):  # type: ignore[misc]
 def attach(
     trainer: Any, run: str | None = None, *, work: WorkOf | None = None, **options: Any
 ) -> PerfdCallback:
-    """Add a PerfdCallback with these arguments to a Trainer, in place of any that it has."""
+    """Add a PerfdCallback with these arguments to a Trainer. It replaces an earlier one."""
     callback = PerfdCallback(run, work=work, **options)
     handler = trainer.callback_handler
     others = [each for each in handler.callbacks if not isinstance(each, PerfdCallback)]

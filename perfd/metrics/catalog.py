@@ -148,8 +148,8 @@ _RUN = Group(
         ),
         _field(
             "ideal_bubble_ratio",
-            "Share of the pipeline's schedule that each stage would wait, if all stages had equal "
-            "work. Absent without a pipeline, or if the schedule has no such formula.",
+            "Share of the pipeline's schedule that each pipeline stage would wait, if all stages "
+            "had equal work. Absent without a pipeline, or if the schedule has no such formula.",
         ),
         _field(
             "update_mfu_ratio",
@@ -379,8 +379,8 @@ _RANK = Group(
 _STAGE = Group(
     "perfd_stage_",
     ("run", "rank", "stage"),
-    "One set for each stage that a rank has passed to `progress()`. `--no-rank-metrics` leaves "
-    "them out.",
+    "One set for each preparation stage that a rank has passed to `progress()`. "
+    "`--no-rank-metrics` leaves them out.",
     lambda scrape: (
         ((run.run, str(rank.rank), stage.name), stage)
         for run in scrape.runs
@@ -434,7 +434,7 @@ _DAEMON = Group(
         ),
         _table(
             "refusals_total",
-            "Requests and connections that the daemon refused, by the limit that they passed.",
+            "Requests and connections that the daemon refused, by the limit that they exceeded.",
             "limit",
             "refusals",
         ),

@@ -14,15 +14,16 @@ from perfd.protocol import described
 _CRASH_LOOP_RESTARTS, _CRASH_LOOP_SECONDS = 3, 900
 _LONG_START_SECONDS = 120
 _GPU_ADVICE = {
-    "lost": "It does not answer. Drain the node, and look for Xid errors in `dmesg`.",
+    "lost": "The GPU does not answer. Drain the node, and look for Xid errors in `dmesg`.",
     "Xid": "Drain the node, and look the code up in NVIDIA's Xid catalog.",
-    "remap": "A bad row of its memory could not be replaced. Take it out of service.",
-    "ECC": "Restart its run from an earlier checkpoint, and reset the GPU.",
+    "remap": "A bad row of the GPU's memory could not be replaced. Take the GPU out of service.",
+    "ECC": "Restart the GPU's run from an earlier checkpoint, and reset the GPU.",
     "needs": "Drain the node, stop perfd, and reset the GPU.",
-    "slowed": "Check its cooling, or move the run.",
+    "slowed": "Check the GPU's cooling, or move the run.",
     "power": "Check the node's power supply, or move the run.",
     "hardware": "Check the node's power supply and cooling, or move the run.",
-    "held": "A process holds its memory, and does no work. End that process if it is left over.",
+    "held": "A process holds the GPU's memory, but does no work. End that process if it is left "
+    "over.",
 }
 
 Level = Literal["critical", "warning", "info"]
@@ -33,9 +34,11 @@ _LEVELS: tuple[Level, ...] = ("critical", "warning", "info")
 class Notice:
     kind: Literal["restarting", "stalled", "failed", "silent", "preparing", "starting", "gpu"]
     level: Level
-    run: str | None = described("Null if it is about a GPU.", None)
+    run: str | None = described("The run's name. Null if the notice is about a GPU.", None)
     title: str
-    since: float = described("Unix time at which it began, or at which this daemon first saw it.")
+    since: float = described(
+        "Unix time at which the condition began, or at which this daemon first saw it."
+    )
     message: str = described("What is known, and what to do.")
 
 
@@ -95,11 +98,12 @@ def run_notices(
             kind="preparing",
             level="info",
             run=name,
-            title=f"{name} is in the stage {' and '.join(stage['name'] for stage in stages[:2])}",
+            title=f"{name} is in the preparation stage "
+            f"{' and '.join(stage['name'] for stage in stages[:2])}",
             since=stepped_at or started_at,
             message=_joined(
                 _progress(stages[0]),
-                "The run does not train in this time.",
+                "The run does not train during this stage.",
                 "If it takes long, do it in a job without GPUs.",
             ),
         )

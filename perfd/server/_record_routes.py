@@ -30,9 +30,11 @@ def _is_continued(brief: Json, others: list[Json]) -> bool:
 def add_to(app: FastAPI, recorder: Recorder, receiver: Receiver) -> None:
     @app.get(RECORDS_PATH, response_model=Records)
     async def get_records(
-        run: Annotated[str | None, Query(description="Only the runs with this name.")] = None,
+        run: Annotated[
+            str | None, Query(description="Return only the runs with this name.")
+        ] = None,
     ) -> Response:
-        """The daemon's current and past runs in brief, as `perfd runs --json` has them."""
+        """List the daemon's current and past runs, in the short form of `perfd runs --json`."""
         current, past = recorder.current(run), recorder.past.briefs(run)
         every = [*current, *past]
         past = [each for each in past if not _is_continued(each, every)]
@@ -45,9 +47,9 @@ def add_to(app: FastAPI, recorder: Recorder, receiver: Receiver) -> None:
         responses={404: {"model": Problem, "description": "The daemon has no such record."}},
     )
     async def get_record(request: Request, record_id: str) -> Response:
-        """One run's report, as an entry of `runs` in `perfd report --json`."""
+        """Return one run's report, in the form of an entry of `runs` in `perfd report --json`."""
         if (record := recorder.record(record_id)) is None:
-            problem = Problem(detail="this daemon has no such record; `perfd runs` may have it")
+            problem = Problem(detail="this daemon has no such record. `perfd runs` may list it")
             return Response(as_json(problem), 404, media_type=_JSON)
         headers, own = dict(request.headers.raw), request.scope.get("server")
         if refused := receiver.evidence_refusal(request.client, headers, own):

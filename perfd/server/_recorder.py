@@ -125,7 +125,9 @@ class Recorder:
             yield from self._look(name)
         except Exception:  # the other runs must still be recorded
             if not self._has_failed:
-                _logger.exception("a bug in perfd stops the record of the run %r", name)
+                _logger.exception(
+                    "the run %r is no longer recorded because of a bug in perfd", name
+                )
             self._has_failed = True
         finally:
             self._under_way.discard(name)

@@ -52,15 +52,18 @@ def refusal(
 
     # Browsers send Origin with every POST, also from a page whose name now resolves to loopback.
     if is_a_page:
-        return Refusal(403, "a web page may not write here: leave out Origin, or use a token")
+        return Refusal(
+            403,
+            "a web page may not write to this daemon: leave out the Origin header, or use a token",
+        )
     address, is_loopback = _parsed(peer)
     if is_loopback or any(address in network for network in settings.allow_from):
         return None
     return Refusal(
         403,
-        f"{address} may not write here: set one PERFD_TOKEN in both the daemon and the trainer, "
-        f"or start the daemon with --allow-from {address}, or reach it over loopback (from a "
-        "container: --network host, or --network container:perfd)",
+        f"{address} may not write to this daemon: set the same PERFD_TOKEN in the daemon and in "
+        f"the trainer. Or start the daemon with --allow-from {address}. Or reach it over loopback "
+        "(from a container: --network host, or --network container:perfd)",
     )
 
 
@@ -85,19 +88,23 @@ class EvidenceRule:
     def refusal(self, may_not_write: Refusal | None, host: str, own_address: str) -> Refusal | None:
         """`own_address` is the one that the request has arrived at."""
         if may_not_write and self._settings.token is not None:
-            return Refusal(401, "this daemon shows it only with its token. Set PERFD_TOKEN to that")
+            return Refusal(
+                401,
+                "this daemon shows evidence only to a client that has its token. Set PERFD_TOKEN "
+                "to that token",
+            )
         if may_not_write:
             return Refusal(
                 403,
-                "this daemon shows it only to those who may write. Read it on the daemon's node, "
-                "or give the daemon a token and set PERFD_TOKEN to that",
+                "this daemon shows evidence only to clients that may write. Read it on the "
+                "daemon's node, or give the daemon a token and set PERFD_TOKEN to that token",
             )
         if self._settings.token is not None or self._is_own(host, own_address):
             return None
         return Refusal(
             403,
-            "the URL has neither this daemon's own address nor its name. Use its IP address, "
-            f"localhost or {self._host_name}, or give the daemon a token",
+            "the host in the URL is neither this daemon's own address nor its name. Use its IP "
+            f"address, localhost or {self._host_name}, or give the daemon a token",
         )
 
     def _is_own(self, host: str, own_address: str) -> bool:

@@ -22,7 +22,7 @@ def parse(reply: dict[str, Any]) -> Runs:
     try:
         return _RUNS.validate_json(json.dumps(reply))
     except ValidationError:
-        raise ValueError("its answer is not that of this version of perfd") from None
+        raise ValueError("its answer does not match this version of perfd") from None
 
 
 def overview(answers: Mapping[str, Runs]) -> dict[str, Any]:

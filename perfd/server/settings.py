@@ -106,47 +106,114 @@ def _duration(default: float, help: str) -> Any:
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     listen: Address = _setting(
-        Address("127.0.0.1", DEFAULT_PORT), _address, "HOST:PORT", "where to listen"
+        Address("127.0.0.1", DEFAULT_PORT),
+        _address,
+        "HOST:PORT",
+        "listen on this address. Use 0.0.0.0:9473 to accept connections from other nodes, or port "
+        "0 for any free port",
     )
-    window: float = _duration(Limits.window, "the span of the live rates")
+    window: float = _duration(Limits.window, "compute the live rates over this many seconds")
     stall_after: float = _duration(
-        Limits.stall_after, "the least time without a report or snapshot that is trouble"
+        Limits.stall_after,
+        "report a rank as stalled if it reports no step for this many seconds, and as silent if it "
+        "sends nothing for that long. A rank with slow steps gets three times its usual gap "
+        "between reports",
     )
-    pause_limit: float = _duration(Limits.pause_limit, "the longest pause that is no stall")
-    start_limit: float = _duration(Limits.start_limit, "the longest start that is no stall")
+    pause_limit: float = _duration(
+        Limits.pause_limit,
+        "report a run as stalled if a pause(), a phase() or a compilation lasts longer than this "
+        "many seconds",
+    )
+    start_limit: float = _duration(
+        Limits.start_limit,
+        "report a run as stalled if its first step has not come after this many seconds",
+    )
     expire_after: float = _duration(
-        Limits.expire_after, "how long a rank is kept after its last snapshot"
+        Limits.expire_after,
+        "remove a rank that has sent nothing for this many seconds. Keep it above the scrape "
+        "interval",
     )
-    poll_interval: float = _duration(2.0, "time between NVML polls")
+    poll_interval: float = _duration(2.0, "seconds between two readings of the GPUs through NVML")
     nvml_down_limit: float = _duration(
-        300.0, "/livez fails if NVML was up and has then been down for this long"
+        300.0, "make /livez fail if NVML worked earlier and has now been down for this many seconds"
     )
     no_gpu_metrics: bool = _setting(
-        False, parse_switch, None, "leave GPU series to another exporter; peaks are still detected"
+        False,
+        parse_switch,
+        None,
+        "leave the GPU metrics out of /metrics, for example if another exporter has them. The "
+        "daemon still detects each GPU's peak",
     )
     no_rank_metrics: bool = _setting(
-        False, parse_switch, None, "leave out the series of single ranks"
+        False, parse_switch, None, "leave the per-rank metrics out of /metrics"
     )
     evidence: bool = _setting(
-        True, parse_switch, "0|1", "with 0, ask for no stacks and keep no exception's text"
+        True,
+        parse_switch,
+        "0|1",
+        "with 1, collect stacks and the text of exceptions when a run hangs or crashes. With 0, "
+        "collect neither",
     )
-    max_runs: int = _setting(MAX_RUNS, _count, "N", "the most runs to keep")
-    max_ranks: int = _setting(MAX_PROCESSES, _count, "N", "the most processes to keep")
-    max_connections: int = _setting(MAX_PROCESSES, _count, "N", "the most that may write")
+    max_runs: int = _setting(
+        MAX_RUNS, _count, "N", "keep at most this many runs, and refuse further ones"
+    )
+    max_ranks: int = _setting(
+        MAX_PROCESSES,
+        _count,
+        "N",
+        "keep at most this many ranks (processes) over all runs, and refuse further ones",
+    )
+    max_connections: int = _setting(
+        MAX_PROCESSES, _count, "N", "accept at most this many connections that send reports"
+    )
     max_memory: int | None = _setting(
-        None, _size, "SIZE", "refuse new ranks to stay under this much memory, such as 256Mi"
+        None,
+        _size,
+        "SIZE",
+        "refuse new ranks to keep the daemon's memory under this size, such as 256Mi or 2Gi "
+        "(default: no limit)",
     )
-    peaks: str | None = _setting(None, str, "FILE", "a TOML file that adds or corrects peaks")
-    records: str | None = _setting(None, _folder, "DIR", "keep a record of each run in this folder")
-    token: str | None = _setting(None, parse_token, "TOKEN", "require this token for every write")
+    peaks: str | None = _setting(
+        None,
+        str,
+        "FILE",
+        "read peaks from this TOML file, to add devices or to correct the built-in table (default: "
+        "only the built-in table)",
+    )
+    records: str | None = _setting(
+        None, _folder, "DIR", "save a record of each run in this folder (default: save no records)"
+    )
+    token: str | None = _setting(
+        None,
+        parse_token,
+        "TOKEN",
+        "require this token from every client that writes, such as a trainer (default: no token, "
+        "and only this machine and --allow-from may write)",
+    )
     allow_from: tuple[Network, ...] = _setting(
-        (), _networks, "CIDR", "without a token, also take writes from here; may be repeated"
+        (),
+        _networks,
+        "CIDR",
+        "if there is no token, also accept writes from this address or network, such as "
+        "10.0.0.0/8. You can repeat it (default: only loopback)",
     )
     read_token: str | None = _setting(
-        None, parse_token, "TOKEN", "require this token, or --token, for every read"
+        None,
+        parse_token,
+        "TOKEN",
+        "require this token, or --token, from every client that reads (default: reading needs no "
+        "token)",
     )
-    tls_cert: str | None = _setting(None, _file, "FILE", "serve HTTPS with this PEM certificate")
-    tls_key: str | None = _setting(None, _file, "FILE", "the private key of --tls-cert")
+    tls_cert: str | None = _setting(
+        None,
+        _file,
+        "FILE",
+        "serve HTTPS with the certificate in this PEM file. It needs --tls-key (default: plain "
+        "HTTP)",
+    )
+    tls_key: str | None = _setting(
+        None, _file, "FILE", "the PEM file with the private key of --tls-cert"
+    )
 
     @property
     def scheme(self) -> str:

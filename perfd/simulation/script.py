@@ -108,12 +108,14 @@ def _shared_node(cluster: Cluster, stamp: str) -> Iterator[Scene]:
         finetune, 0, 50, "finetune", ", with much padding, uneven batches and one slow loader"
     )
     pipeline = Job(cluster, f"pipeline-{stamp}", four, _PIPELINE)
-    yield from lifetime(pipeline, 50.25, 59, "pipeline", ", and its second stage is the larger")
+    yield from lifetime(
+        pipeline, 50.25, 59, "pipeline", ", and its second pipeline stage has more work"
+    )
 
     fp8 = Job(cluster, f"fp8-{stamp}", pair, _SMALL, Options(precision="fp8"))
     yield from lifetime(fp8, 3, 11, "fp8", ", on GPUs that have no fp8 peak")
     miscounted = Job(cluster, f"miscounted-{stamp}", pair, replace(_SMALL, mfu_ratio=2.4))
-    yield from lifetime(miscounted, 13, 21, "miscounted", ", and reports 8 times its FLOPs")
+    yield from lifetime(miscounted, 13, 21, "miscounted", ", and reports 8 times its real FLOPs")
     trial = Job(cluster, f"trial-{stamp}", other, _SMALL)
     yield Scene(4, "trial starts under `perfd run`", trial.start)
     yield Scene(8, "trial is cancelled, which raises no alert", trial.cancel)
@@ -126,10 +128,19 @@ def _shared_node(cluster: Cluster, stamp: str) -> Iterator[Scene]:
     yield Scene(36, "sweep starts, and its rank 1 collects garbage in each step", sweep.start)
     yield Scene(47, "sweep is killed, without `perfd run`", sweep.kill)
     adapter = Job(cluster, f"adapter-{stamp}", other, _SMALL)
-    yield Scene(32, "adapter tokenizes, ever more slowly", partial(adapter.start, 8 * 60))
+    yield Scene(
+        32, "adapter tokenizes its data, more and more slowly", partial(adapter.start, 8 * 60)
+    )
     yield Scene(59, "adapter finishes", partial(adapter.end, "finished"))
     gpu = f"GPU 6 of {node.name}"
-    yield from _spell(other[0], "is_braked", 44, 59, f"{gpu} brakes for power", f"{gpu} is well")
+    yield from _spell(
+        other[0],
+        "is_braked",
+        44,
+        59,
+        f"{gpu} is throttled by its power brake",
+        f"{gpu} is no longer throttled",
+    )
     flaky = Job(cluster, f"flaky-{stamp}", pair, _SMALL)
     yield from lifetime(flaky, 49, 58, "flaky", "")
 
@@ -172,5 +183,14 @@ def _faulty_gpu(cluster: Cluster, began_at: float) -> Iterator[Scene]:
     yield xid(18, 79)
     yield from _spell(card, "is_lost", 18, 28, f"{gpu} is lost", f"{gpu} is back")
     yield xid(39, 48)
-    yield from _spell(card, "has_bad_row", 39, 45, f"{gpu} has a bad row", f"{gpu} is reset")
-    yield from _spell(card, "remap_has_failed", 41, 45, f"{gpu} cannot remap", f"{gpu} is repaired")
+    yield from _spell(
+        card, "has_bad_row", 39, 45, f"{gpu} has a bad row of memory", f"{gpu} is reset"
+    )
+    yield from _spell(
+        card,
+        "remap_has_failed",
+        41,
+        45,
+        f"{gpu} cannot replace its bad row of memory",
+        f"{gpu} is repaired",
+    )

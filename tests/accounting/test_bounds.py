@@ -62,4 +62,4 @@ def test_a_run_whose_view_fails_is_left_out_alone(sim, monkeypatch, caplog):
         figures, "roster_of", lambda run, now: roster_of(run, now) if run.name == "good" else 1 / 0
     )
     assert [sim.view().run for _ in range(2)] == ["good", "good"]
-    assert caplog.messages == ["the run 'odd' is left out, for a bug in perfd"]
+    assert caplog.messages == ["the run 'odd' is left out because of a bug in perfd"]

@@ -30,7 +30,7 @@ def test_the_run_and_its_other_findings_stay_in_the_scrape(sim, monkeypatch, cap
         series = sim.scrape()
         assert series.findings() == {"slow_device", "slow_input"} - {kind}
         assert (series("run_mfu_ratio"), errors(series)) == (approx(0.2), {kind: count})
-    assert caplog.messages == [f"a bug in perfd hides the finding {kind}"]
+    assert caplog.messages == [f"the finding {kind} is missing because of a bug in perfd"]
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,7 @@ def test_a_run_on_the_cpu_or_on_another_node_has_no_energy(sim):
     assert node.joules() == {}
     cpu, far = sim.ledger.views(sim.now)
     assert (cpu.overall.energy_joules, far.overall.tokens_per_joule) == (None, None)
-    assert "reads the GPUs" in far.overall.absent["tokens_per_joule"]
+    assert "does not read the GPUs" in far.overall.absent["tokens_per_joule"]
     assert (cpu.local_gpus, far.local_gpus) == ((), (uuid(9),))
 
 

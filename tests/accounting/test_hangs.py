@@ -67,7 +67,7 @@ def test_the_rank_that_fell_silent_and_then_no_other(sim, ranks):
     ranks[6].kill()
     sim.wait(40)
     assert sim.findings() == {("hung_rank", 6)}
-    assert "fell silent 40 s ago, " in message(sim)
+    assert "stopped reporting 40 s ago, " in message(sim)
     assert "Its last snapshot had step 10." in message(sim)
     sim.wait(400)
     assert sim.findings() == {("hung_rank", 6)}

@@ -304,7 +304,7 @@ def test_several_daemons_together_tell_waiting_from_the_transfer(sim):
     sim.deliver = to_its_node
     sim.steps(ranks, 61, on(3, gc=0.3), transfer=0.1, flops=FLOPS)
     parts = [ledger.views(sim.now)[0] for ledger in ledgers]
-    assert "on another daemon" in parts[0].findings[0].message
+    assert "reports to another daemon" in parts[0].findings[0].message
     sources = [source for ledger in ledgers for source in ledger.sources("job", sim.now)]
     view = merge_daemon_views(parts, sources, sim.limits, sim.now)
     assert (view.unused_ratio["communication"], view.unused_ratio["waiting"]) == approx(

@@ -53,8 +53,8 @@ def test_a_larger_stage_is_no_slow_device_and_holds_the_pipeline_up(sim):
     assert finding.message == (
         "Pipeline stage 1 (ranks 2-3 on node0) holds the pipeline up: it works 3.0 x as long as "
         "the other stages. The measured bubble is 43% of the step time. The ideal bubble is 20%, "
-        "for 2 equal stages and 4 micro-batches. Give this stage fewer layers. If the stages have "
-        "equal work, check its GPUs' clocks."
+        "for 2 equal stages and 4 micro-batches. Give this pipeline stage fewer layers. If the "
+        "stages have equal work, check the clocks of this stage's GPUs."
     )
     assert finding.step_time_ratio == approx(0.28)
     assert [rank.seconds_per_flop_to_median_ratio for rank in sim.view().ranks] == approx([1] * 4)
@@ -72,7 +72,7 @@ def test_a_slow_rank_is_found_among_the_ranks_of_its_stage(sim):
     ranks = pipeline(sim, stages=2, replicas=2, microbatches=16)
     train(sim, ranks, (0.7, 0.1), (0.88, 0.1), (0.78, 0.2), (0.78, 0.2))
     assert found(sim) == [("slow_device", 1, None)]
-    assert "may just be larger" not in sim.view().findings[0].message
+    assert "may just have more work" not in sim.view().findings[0].message
 
 
 def test_each_stage_has_a_transfer_of_its_own(sim):
@@ -94,7 +94,7 @@ def test_each_stage_has_a_transfer_of_its_own(sim):
             "25%, for 2 equal stages of 3 chunks and 1 micro-b",
         ),
         ({"microbatches": 19}, 0.3, "5%, for 2 equal stages and 19 micro-batches. Check the links"),
-        ({"microbatches": 19, "heard": (0, 1)}, 0.3, "Another stage may be slower."),
+        ({"microbatches": 19, "heard": (0, 1)}, 0.3, "Another pipeline stage may be slower."),
         ({"microbatches": None}, 0.3, "to 43%. Use more micro-batches"),
     ],
 )

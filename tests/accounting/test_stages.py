@@ -29,7 +29,7 @@ def test_a_gradual_decay_is_flagged_before_the_first_step_and_is_no_stall(sim):
     view = sim.view()
     (finding,) = view.findings
     assert (finding.kind, finding.rank, view.tokens_per_second) == ("stage_slowdown", 0, None)
-    assert 'slowed gradually in stage "tokenize", from 3' in finding.message
+    assert 'slowed gradually in the preparation stage "tokenize", from 3' in finding.message
     assert "to 5 items/s, while its memory grew from 2.0 GiB to 62.0 GiB" in finding.message
     assert figures(sim) == (approx(5), approx(done / 10**7))
 

@@ -26,7 +26,7 @@ def test_on_a_healthy_node_there_is_nothing_to_fix(serve, driver):
     for words in (
         "Rank 9 of 16",
         "The run is named job.",
-        "It accepts this machine's writes.",
+        "The daemon accepts reports from this machine.",
         "job is running, at an MFU of 40.0%.",
         f"GPU 1 is {H100}: 989.4 TFLOP/s in bf16, from the built-in table.",
     ):
@@ -55,7 +55,7 @@ def test_it_says_whether_writes_are_taken_and_shows_no_token(serve, token, expec
     [
         ("PERFD_PEAK_TFLOP", "989", "Did you mean PERFD_PEAK_TFLOPS?"),
         ("perfd_run", "job", "Did you mean PERFD_RUN?"),
-        ("PERFD_\x1b[31m", "x", r"PERFD_\x1b[31m is not a variable"),
+        ("PERFD_\x1b[31m", "x", r"no variable named PERFD_\x1b[31m"),
         ("PERFD_SHARED_BY", "two", "Correct or unset PERFD_SHARED_BY."),
         ("PERFD_WINDOW", "30s", "PERFD_WINDOW must be a number of seconds"),
         ("PERFD_DISABLED", "1", "nothing is sent"),
@@ -117,11 +117,11 @@ def test_a_launchers_variables_that_would_be_ignored_are_named(daemon):
     ("fields", "verdict", "fix"),
     [
         ({"absent_codes": {"mfu_ratio": "too_early"}}, "note", ""),
-        ({"absent_codes": {"mfu_ratio": "no_flops"}}, "FAIL", "Pass report()"),
+        ({"absent_codes": {"mfu_ratio": "no_flops"}}, "FAIL", "Pass flops to report()"),
         # An older daemon sends no codes.
         ({}, "note", ""),
-        ({"tokens_per_second": 5}, "FAIL", "Pass report()"),
-        ({"findings": [{"kind": "duplicate_rank"}]}, "FAIL", "Look again"),
+        ({"tokens_per_second": 5}, "FAIL", "Pass flops to report()"),
+        ({"findings": [{"kind": "duplicate_rank"}]}, "FAIL", "Try again"),
     ],
 )
 def test_it_goes_by_a_reasons_code_and_not_by_its_words(fields, verdict, fix):

@@ -56,7 +56,7 @@ def test_lora_by_its_rank(flops):
     ("flags", "cause"),
     [
         (["--seq-len", "8k"], "--seq-len"),
-        (["--tokens-per-second", "5"], "go together"),
+        (["--tokens-per-second", "5"], "give both --tokens-per-second and --devices"),
         (["--device", H100], "needs --tokens-per-second"),
         ([*SPEED, "--device", "H100"], f'"{H100}"'),
         ([*SPEED, "--device", "X1\x1b[2J"], "give --peak-tflops"),
@@ -155,7 +155,7 @@ def test_a_count_follows_lm_head(flops_of):
     [
         (LLAMA, "", "needs --seq-len"),
         (T5, "", "needs --seq-len"),
-        (T5, "--seq-len 9 --lora 8 --recompute full", "cannot follow --recompute, --lora"),
+        (T5, "--seq-len 9 --lora 8 --recompute full", "cannot apply --recompute, --lora"),
         (VIT, "--seq-len 9", "leave out --seq-len"),
         (VIT, "--tokens-per-second 9 --devices 1", "give --samples-per-second"),
         ({"model_type": "resnet"}, "", "needs --image-size"),
@@ -176,7 +176,7 @@ def test_what_a_count_cannot_do_gets_one_line(flops_of, config, flags, cause):
 def test_code_that_comes_with_a_model_never_runs(flops_of, tmp_path):
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     own = {"auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
-    assert "runs no code" in flops_of({**own, "model_type": "own"}, "--seq-len 9", status=2).err
+    assert "never runs code" in flops_of({**own, "model_type": "own"}, "--seq-len 9", status=2).err
     assert "the model's own code" in flops_of({**own, **OLMOE}, "--seq-len 9").err
     assert not (tmp_path / "ran").exists()
 

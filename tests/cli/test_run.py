@@ -110,7 +110,7 @@ def test_a_daemon_that_answers_is_used_and_its_other_runs_are_left_out(perfd_run
             ("job", 10_000)
         ]
     assert (
-        f"using the daemon at {daemon.url}, with its own settings in place of --window"
+        f"using the daemon at {daemon.url}. It keeps its own settings, so perfd ignores --window"
         in result.stderr
     )
     assert daemon.runs()["job"]["trained_tokens"] == 20_000

@@ -115,7 +115,7 @@ def test_doctor_names_what_is_missing(perfd, secured):
     assert "refuses reads" not in perfd("doctor", **READ)[1]
     for variables, fix in (
         ({}, "Set PERFD_READ_TOKEN"),
-        ({"PERFD_URL": secured.address}, "Start PERFD_URL with https://"),
+        ({"PERFD_URL": secured.address}, "Use https:// in PERFD_URL"),
         ({"SSL_CERT_FILE": "/dev/null"}, "the file in SSL_CERT_FILE"),
     ):
         status, said = perfd("doctor", **variables)

@@ -124,7 +124,7 @@ def test_without_the_driver_visible_uuids_go_by_torchs_index_and_not_by_rank(on_
 )
 def test_a_rank_that_cannot_be_joined_says_why(on_old_torch, variables):
     uuids, warnings = on_old_torch(**variables)
-    assert (uuids, warnings.count("this rank is not joined to its GPU")) == ([], 1)
+    assert (uuids, warnings.count("cannot tell which GPU this rank uses")) == ([], 1)
 
 
 def test_an_amd_gpu_does_not_get_the_uuid_of_an_nvidia_one(on_old_torch):

@@ -48,7 +48,7 @@ def test_the_variable_is_read_as_people_type_it(text):
         ("vision", "KEY=VALUE"),
         ("team=vision project=x", "commas"),
         ("team=vision;project=x", "commas"),
-        ("team=vision  # ours", "no comment"),
+        ("team=vision  # ours", "must not have a comment"),
         ("=vision", "keys of 1 to 64"),
         ("team=" + "v" * 257, "at most 256"),
         ("team=\x1b[31m", "printable"),

@@ -54,7 +54,7 @@ def test_a_trainer_under_multiprocessing_says_so_too(train, method, ending, stat
 def test_a_report_after_finish_is_ignored_with_one_warning(train):
     view = train("report(1, 5); finish(); report(2, 5); report(3, 5)", PERFD_STRICT=0)
     assert (view["state"], view["trained_tokens"]) == ("finished", 5)
-    assert train.stderr.count("init() starts another") == 1
+    assert train.stderr.count("Call init() to start another") == 1
 
 
 def test_a_pause_shows_while_it_is_open_and_ends_with_its_outermost_block(train):

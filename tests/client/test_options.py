@@ -93,7 +93,7 @@ def test_a_wrong_argument_raises_at_once_and_is_named(name, value):
 
 
 def test_the_whole_jobs_counts_cannot_be_shared():
-    with pytest.raises(ValueError, match="shared_by does not go with"):
+    with pytest.raises(ValueError, match="shared_by cannot be used with"):
         resolve({"scope": "job", "shared_by": 2}, {})
 
 

@@ -59,7 +59,7 @@ def test_a_state_survives_json_torchs_safe_loader_and_arrays(client):
         ("{**state, 'version': 2}", "has version 2, and this perfd reads up to 1"),
         ("{**state, 'tokens': float('nan')}", "'tokens' is not a number"),
         ("{**state, 'seconds': {}}", "it has no 'step'"),
-        ("{**state, 'counted': 0}", "saved by a rank that ignores reports"),
+        ("{**state, 'counted': 0}", "saved by a rank whose reports were ignored"),
         ("json.dumps(state)", "is a str"),
     ],
 )
@@ -108,7 +108,7 @@ def test_progress_is_heard_without_init_but_not_from_a_pools_workers(train):
         ("pack", 0.75)
     ]
     (warning,) = train.warnings
-    assert "progress() in a worker process" in warning
+    assert "progress() is ignored in a worker process" in warning
 
 
 extremes = st.sampled_from([None, 0, 1, -1, 4e8, 4.9e9, 9e31, 1e40, 2**53, 10**7, "1", [], True])

@@ -34,7 +34,7 @@ def test_the_exception_counts_also_if_a_peers_error_arrives_before_it(sim, ranks
     kill(sim, [ranks[1], ranks[3]])
     assert message(sim) == (
         "Rank 2 (node0, pid 4202) failed first, after step 9, in `attend`, model.py:7, with "
-        "ValueError: a NaN. Rank 0 then failed in a collective, because of it. 2 ranks (1, 3) then "
+        "ValueError: a NaN. Rank 0 then failed in a collective as a result. 2 ranks (1, 3) then "
         "ended without a last snapshot."
     )
     assert [each.ranks for each in sim.view().evidence.failures] == [(2,), (0,)]
@@ -93,7 +93,7 @@ def test_a_node_whose_launcher_stops_all_its_ranks_accuses_none_of_them(sim):
     kill(sim, ranks)
     sim.end_command("t", 1)
     assert sim.findings() == {("failed_rank", None)}
-    assert message(sim).startswith("Rank 2 (node1, pid 4202) died first of the ranks here")
+    assert message(sim).startswith("Rank 2 (node1, pid 4202) died first of this daemon's ranks")
 
 
 def test_a_cancel_has_no_evidence(sim, ranks):
@@ -110,7 +110,7 @@ def test_a_rank_that_the_launcher_killed_after_a_peers_error_is_not_the_cause(si
     ranks[1].kill()
     sim.end_command("t", 1)
     assert sim.findings() == {("failed_rank", None)}
-    assert "ranks that do not report here (14 of 16: 0-7, 10-15)" in message(sim)
+    assert "ranks that do not report to this daemon (14 of 16: 0-7, 10-15)" in message(sim)
 
 
 def test_a_rank_that_runs_out_of_batches_takes_its_peers_along(sim, ranks):

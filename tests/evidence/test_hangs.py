@@ -61,8 +61,8 @@ def test_the_rank_is_named_within_10_s_of_the_limit_and_nobody_before_it(sim):
     assert sim.view().stall.message == (
         "No step has come for 36 s after step 9. 63 ranks (0-36, 38-63) wait in all-reduce 26 at "
         "train.py:88. Rank 37 (node4, pid 4237) has not entered it, and is in `decode_image`, "
-        "data.py:41. That is in the data loader. Check the data's storage, and the sample that it "
-        "reads."
+        "data.py:41. That is in the data loader. Check the storage that holds the data, and the "
+        "sample that the loader reads."
     )
 
 
@@ -203,7 +203,7 @@ def test_a_rank_whose_stack_changes_is_at_work(sim):
     for line in range(60):
         place([ranks[5]], stack(f"/app/evaluate.py:{line} evaluate"), group(25))
         sim.wait(1)
-    assert "mark it with pause() or phase()" in message(sim)
+    assert "wrap it in pause() or phase()" in message(sim)
 
 
 def test_a_frozen_rank_is_named_beside_its_peers_stacks(sim):
@@ -224,7 +224,7 @@ def test_a_stall_without_evidence_says_why(sim):
     ranks = job(sim, evidence=False)
     sim.wait(40)
     assert (ranks[0].requests, sim.view().evidence) == ([], None)
-    assert "without PERFD_EVIDENCE=0" in sim.view().stall.message
+    assert "PERFD_EVIDENCE is not 0" in sim.view().stall.message
 
 
 def test_the_whole_evidence_stays_when_the_ranks_go_on_one_by_one(sim):

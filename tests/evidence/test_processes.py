@@ -119,7 +119,7 @@ def test_perfd_stacks_names_a_rank_that_does_not_answer_in_time(serve):
 
 def test_perfd_stacks_says_that_a_daemon_is_too_old():
     with Stub("no route") as stub:
-        assert "older than `perfd stacks`" in stacks(stub.url, returncode=1).stderr
+        assert "too old for `perfd stacks`" in stacks(stub.url, returncode=1).stderr
 
 
 FAILING = """

@@ -100,7 +100,7 @@ def test_an_exception_is_told_from_the_peers_that_it_took_along(jobs):
     assert causes(view) == [("failed_rank", 1)]
     assert view["evidence"]["message"].endswith(
         f"failed first, after step 5, in `attend`, {line('exception')}, with ValueError: a NaN in "
-        "the logits. 3 ranks (0, 2-3) then failed in a collective, because of it."
+        "the logits. 3 ranks (0, 2-3) then failed in a collective as a result."
     )
     assert "private" not in json.dumps(view)
 
@@ -119,7 +119,10 @@ def test_an_out_of_memory_error_comes_with_the_memory(jobs):
 def test_across_two_daemons_only_the_culprits_names_a_rank(jobs):
     assert causes(jobs.runs["loader-split"]) == [("hung_rank", 1)]
     assert causes(jobs.others["loader-split"]) == []
-    assert "do not report here (2 of 4: 0-1)" in jobs.others["loader-split"]["stall"]["message"]
+    assert (
+        "do not report to this daemon (2 of 4: 0-1)"
+        in jobs.others["loader-split"]["stall"]["message"]
+    )
     assert causes(jobs.others["exception-split"]) == [("failed_rank", None)]
     for name, kind in (("loader-split", "hung_rank"), ("exception-split", "failed_rank")):
         assert causes(jobs.merged[name]) == [(kind, 1)]

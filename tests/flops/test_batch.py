@@ -113,7 +113,7 @@ def test_tensors_on_a_device_are_never_read(config, monkeypatch):
         ("llama", lambda m: m.from_sums(9, 81, rows=1, padded_to=8), "do not fit"),
         ("mistral", lambda m: m.from_sums(8, 64), "needs squares_beyond_window"),
         ("llava", lambda m: m.batch([100], images=1), "the images' 576 tokens"),
-        ("llava", lambda m: m.batch([900], images=[(1, 2, 2)]), "their number"),
+        ("llava", lambda m: m.batch([900], images=[(1, 2, 2)]), "the number of images"),
         ("qwen2_vl", lambda m: m.batch([900], images=1), "image_grid_thw"),
     ],
 )

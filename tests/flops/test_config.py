@@ -136,16 +136,19 @@ def test_a_broken_file_is_named(tmp_path, text, message):
         ({"mtp": True}, "num_nextn_predict_layers"),
         ({"lora": 0}, "rank must be"),
         ({"lora": {"r": 8, "target_modules": ["qproj"]}}, "target_modules matches no"),
-        ({"lora": {"r": 8, "target_modules": "("}}, "target_modules is no regular"),
+        ({"lora": {"r": 8, "target_modules": "("}}, "target_modules is not a regular"),
         ({"lora": {"r": 8, "peft_type": "IA3"}}, "peft_type"),
         ({"lora": {"r": 8}}, "target_modules is not set"),
         ({"lora": {"r": 8, "use_dora": True}}, "use_dora"),
         ({"lora": {"r": 8, "use_bdlora": {"nblocks": 2}}}, "use_bdlora is set"),
         ({"lora": {"r": 8, "init_lora_weights": "mica"}}, "init_lora_weights is 'mica'"),
-        ({"lora": {"r": 8, "target_modules": ["q_proj"], "rank_pattern": {"(": 2}}}, "no regular"),
+        (
+            {"lora": {"r": 8, "target_modules": ["q_proj"], "rank_pattern": {"(": 2}}},
+            "not a regular",
+        ),
         ({"lora": {"r": 8, "target_modules": ["q_proj"], "rank_pattern": {"q": 0}}}, "pattern.q"),
         ({"input_gradients": "tower"}, "input_gradients must be one of language, vision"),
-        ({"no_recompute_layers": [32]}, "no_recompute_layers has 32"),
+        ({"no_recompute_layers": [32]}, "no_recompute_layers contains 32"),
     ],
 )
 def test_a_wrong_option_is_named(options, message):

@@ -46,7 +46,7 @@ def test_an_operator_without_a_formula_is_an_error_and_not_a_zero():
     assert perfd.flops.count(step, formulas) == 2 * 2 * 4**3
     with pytest.raises(ValueError, match="no matmul"):
         perfd.flops.count(lambda: torch.ones(3) + 1)
-    with pytest.raises(ValueError, match="no operator"):
+    with pytest.raises(ValueError, match="not an operator"):
         perfd.flops.count(step, {"aten.mm": len})
 
 

@@ -142,7 +142,7 @@ def test_multi_token_prediction_of_another_shape_is_refused(model_type):
         ("glm_moe_dsa", {"index_topk_pattern": "FS"}, "index_topk_pattern must be 78"),
         ("gemma4_text", {"use_bidirectional_attention": "all"}, "attention is 'all'"),
         ("gemma4_text", {"per_layer_config": {"1": {"intermediate_size": 8}}}, "1.intermediate"),
-        ("gemma4_text", {"per_layer_config": {"30": {}}}, "no layer's number"),
+        ("gemma4_text", {"per_layer_config": {"30": {}}}, "not the number of a layer"),
         ("gemma4_text", {"num_kv_shared_layers": 28}, "num_kv_shared_layers must leave"),
         ("gemma4_text", {"enable_moe_block": True}, "top_k_experts is missing"),
         ("llama4_text", {"no_rope_layers": [1]}, "no_rope_layers must have"),

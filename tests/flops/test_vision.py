@@ -143,6 +143,6 @@ def test_lora_targets_in_the_names_before_transformers_4_52():
 
     alone = r"model\.language_model\..*_proj"
     assert work("llava", r"language_model.*_proj") == work("llava", alone)
-    with pytest.raises(ValueError, match="since transformers"):
+    with pytest.raises(ValueError, match="before and after transformers"):
         work("qwen2_5_vl", r"model.*_proj")
     assert work("qwen2_5_vl", r"model.*_proj", frozen="vision") == work("qwen2_5_vl", alone)

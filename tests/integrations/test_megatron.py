@@ -238,8 +238,8 @@ def with_a_tower(model):
     ("change", "reason"),
     [
         (with_a_frozen_mlp, "the model has frozen weights"),
-        (with_another_mlp, "other weights than its config says"),
-        (with_a_value_head, "head is not that of its vocabulary"),
+        (with_another_mlp, "layers do not match its config"),
+        (with_a_value_head, "head does not match its vocabulary"),
         (with_a_tower, "has more than a language model"),
         (lambda _: GPTModel(experimental_attention_variant="dsa"), "is 'dsa'"),
     ],
@@ -343,7 +343,7 @@ def test_a_script_that_reports_by_itself_is_not_counted_twice(imitation, result)
         (
             SOURCE.replace("forward_only, batches, pg_collection", "batches, **more"),
             SCHEDULES,
-            "has other arguments",
+            "has different arguments",
         ),
         (SOURCE, f"{SCHEDULES}_2", "it runs the model from a place that perfd does not know"),
     ],

@@ -355,7 +355,7 @@ def test_any_object_with_step_can_end_the_steps_and_a_function_can_count_them(re
     ("arguments", "error", "text"),
     [
         ({"model": "gpt"}, TypeError, "model must be a torch.nn.Module, not str"),
-        ({"optimizer": []}, TypeError, "optimizer must have step"),
+        ({"optimizer": []}, TypeError, "optimizer must have a step"),
         ({"work": 5}, TypeError, "work must be a function"),
         ({"shared_by": 0}, ValueError, "shared_by must be"),
         ({"precison": "bf16"}, TypeError, "precison"),

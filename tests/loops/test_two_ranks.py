@@ -161,7 +161,7 @@ def test_slices_of_rows_are_not_taken_for_samples(runs):
     [
         ("hand", "communicate in the forward pass"),
         ("pipeline", "a stage of a pipeline"),
-        ("two nodes", "each node can count only its own stages"),
+        ("two nodes", "each node can count only its own pipeline stages"),
     ],
 )
 def test_unknown_parallelism_has_no_figures_and_says_what_to_set(runs, name, reason):

@@ -179,7 +179,7 @@ def test_trouble_is_at_the_top_with_its_time_and_what_to_do(page, serve):
     assert "restarted 3 times. Read the log" in looping
     assert (stuck[:26], "perfd stacks" in stuck) == ("stuck is stalled for 5 min", True)
     assert slow.startswith(
-        "slow is in the stage tokenize for 10 minIt has done 6,000 of 9,000 items"
+        "slow is in the preparation stage tokenize for 10 minIt has done 6,000 of 9,000 items"
     )
     assert page.column(".runs", 2) == ["restarting", "starting", "stalled", "running"]
 

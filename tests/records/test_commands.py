@@ -132,10 +132,10 @@ def test_names_stay_text_in_the_terminal(perfd):
     ("arguments", "cause"),
     [
         ("report", "there is no record in"),
-        ("report llama", "llama is no file, and no run or id in"),
+        ("report llama", "llama is not a file, and no run in"),
         ("report .", ". is a folder: use --records ."),
         ("runs --records missing", "cannot read missing: No such file"),
-        ("runs --since yesterday", "must be like 30m"),
+        ("runs --since yesterday", "must be an age such as 30m"),
         ("runs --state dead", "invalid choice"),
         ("report --price 2,50", "must be a number"),
         ("report --price -1", "must be a number"),
@@ -153,4 +153,4 @@ def test_html_never_overwrites_a_record(stored, records):
 
 
 def test_an_empty_folder_says_how_to_fill_it(perfd):
-    assert (perfd("runs").code, "`perfd run` makes one" in perfd.err) == (0, True)
+    assert (perfd("runs").code, "`perfd run` saves one" in perfd.err) == (0, True)

@@ -65,7 +65,7 @@ def test_an_unclear_limit_is_refused(compare, limit):
     ("candidate", "why"),
     [
         ({"peak_tflops": 900}, "different peaks: 1000 TFLOP/s (sim, bf16) and 900 TFLOP/s"),
-        ({"attention": "full"}, 'the attention convention was "causal", and is "full"'),
+        ({"attention": "full"}, 'the attention convention was "causal", and is now "full"'),
         ({"flops": None}, "The candidate has no MFU. One rank or more reports no valid flops"),
         ({"flops": 4e15}, "has an MFU of 400%, so its FLOPs or its peak are wrong"),
     ],

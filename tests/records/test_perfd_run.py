@@ -76,7 +76,7 @@ def test_the_flags_choose_the_folder_or_none(perfd_run, perfd, tmp_path):
     result = perfd_run("--records", tmp_path / "a b/c")
     (path,) = (tmp_path / "a b/c").iterdir()
     assert result.stderr.endswith(f"perfd report '{path}'\n")
-    assert ("in place of" in result.stderr, perfd.folder.exists()) == (False, False)
+    assert ("perfd ignores" in result.stderr, perfd.folder.exists()) == (False, False)
 
 
 def test_each_trial_of_a_sweep_has_a_record_with_its_own_time(perfd_run, perfd):

@@ -78,7 +78,7 @@ def test_it_can_feed_a_running_daemon_and_outlives_it(simulate, serve):
     wait_for(lambda: daemon.runs().get("simulated-pretrain", {}).get("coverage_ratio") == 1)
     assert {run["simulated"] for run in daemon.runs().values()} == {True}
     daemon.kill()
-    wait_for(lambda: "not getting through" in simulate.log())
+    wait_for(lambda: "do not reach the daemon" in simulate.log())
 
 
 @pytest.mark.parametrize(
@@ -87,12 +87,12 @@ def test_it_can_feed_a_running_daemon_and_outlives_it(simulate, serve):
         ("--nodes 2", "from 3 to 64"),
         ("--history h --hours nan", "--hours"),
         ("--hours 2", "--hours needs --history"),
-        ("--history h --skip 5", "--history does not go with --skip"),
+        ("--history h --skip 5", "--history cannot be used with --skip"),
         ("--history nowhere/h", "No such file"),
-        ("--history -", "needs a file's name"),
+        ("--history -", "needs a file name"),
         ("--history .", "Is a directory"),
         ("--url ftp://x", "--url must look like"),
-        ("--url {url} --window 5", "--url does not go with --window"),
+        ("--url {url} --window 5", "--url cannot be used with --window"),
         ("--url {url}", "would refuse the simulation"),
         ("--listen {address}", "Address already in use"),
         ("--listen 65535", "room for 4 ports"),

@@ -110,13 +110,14 @@ def test_checkpoints_load_with_and_without_perfd(train, tmp_path):
     assert len(losses) == 1
     summary, output = train("0.3", 1, steps=5, save="disabled")
     assert (summary["step"], len(records(tmp_path)[0]["losses"])) == (5, 2)
-    assert output.count("the checkpoint has no state of perfd's") == 1
+    assert output.count("the checkpoint contains no perfd state") == 1
 
     (tmp_path / "outputs").rename(tmp_path / "earlier")
     weights = str(tmp_path / "earlier/checkpoint/step-5")
     summary, output = train("0.3", 1, steps=2, save="disabled", weights_from=weights)
     assert (summary["step"], summary["restarts"], summary["trained_tokens"]) == (2, 0, 2 * 256)
-    assert "no state" not in output
+    assert "no perfd state" not in output
+    assert "totals were not loaded" not in output
 
 
 @each_version

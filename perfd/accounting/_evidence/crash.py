@@ -72,8 +72,8 @@ class Crash:
         world_size = lost.snapshot.world_size
         if world_size > 1 and lost.idle_seconds >= _TIMED_OUT_SECONDS:
             return (
-                f"It had made no step for {lost.idle_seconds:.0f} s. NCCL's timeout ends a rank "
-                "that waits, so the cause may be a hang on another rank."
+                f"It had reported no step for {lost.idle_seconds:.0f} s. NCCL's timeout ends a "
+                "rank that waits too long, so the cause may be a hang on another rank."
             )
         if len(self._processes) < world_size and not (self._peers or self._is_outlived(lost)):
             return "A launcher also stops its ranks when another node fails."
@@ -85,7 +85,9 @@ class Crash:
             return self._only_peers() if self._peers else None
         is_whole = len(self._processes) >= first.snapshot.world_size
         order = (
-            "" if len(self._processes) == 1 else " first" + " of the ranks here" * (not is_whole)
+            ""
+            if len(self._processes) == 1
+            else " first" + " of this daemon's ranks" * (not is_whole)
         )
         who, when, rest = words.address(first), words.at_step(first), self._consequences(first)
         if first.evidence.failure:
@@ -113,7 +115,7 @@ class Crash:
                 [process for process in own if _key(process) != _key(first)],
                 "raised another exception",
             ),
-            (self._peers, "then failed in a collective, because of it"),
+            (self._peers, "then failed in a collective as a result"),
             ([p for p in self._lost if p is not first], "then ended without a last snapshot"),
         )
         return "".join(f" {_ranks(some)} {what}." for some, what in parts if some)
@@ -215,6 +217,6 @@ def _memory(process: Process) -> str:
         return "" if resident is None else f" Its process held {resident / 2**30:.1f} GiB."
     is_fragmented = sizes.get("allocated", 0) < 0.8 * sizes.get("reserved", 0)
     fragments = (
-        " Much is reserved but unused: try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+        " Much memory is reserved but unused: try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
     )
     return f" Its allocator had {', '.join(parts)}. {_LESS_MEMORY}{fragments * is_fragmented}"

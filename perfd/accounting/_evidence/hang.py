@@ -159,7 +159,8 @@ def _odd_ones_of(stage: list[Process], is_whole: bool) -> list[Verdict]:
         Verdict(
             process.rank,
             f"{where(usual)}. {where([process])}. {advice(process)}",
-            f"{words.address(process)} is not where its peers are{words.at_step(process)}.",
+            f"{words.address(process)} is at a different place in the code than the other "
+            f"ranks{words.at_step(process)}.",
         )
         for process in [process for group in odd for process in group][:MOST_OF_A_KIND]
     ]
@@ -206,7 +207,7 @@ def _mismatch(sides: list[tuple[list[Process], str]]) -> list[Verdict]:
     if len(sides[0][0]) <= len(others):
         return [Verdict(None, message, _PLAIN_MISMATCH)]
     return [
-        Verdict(each.rank, message, f"{_MISMATCH} {words.address(each)} differs from most.")
+        Verdict(each.rank, message, f"{_MISMATCH} {words.address(each)} differs from most ranks.")
         for each in others[:MOST_OF_A_KIND]
     ]
 
@@ -228,14 +229,17 @@ def advice(process: Process) -> str:
     if process.snapshot.inside == "data" or (stacks and stacks.is_in_a_loader):
         if file.startswith(("multiprocessing/", "selectors.py", *_THREADS)):
             return (
-                "It waits for its loader's workers. Check the data's storage. With num_workers=0, "
-                "the stack shows the dataset's own line."
+                "It waits for its loader's workers. Check the storage that holds the data. With "
+                "num_workers=0, the stack shows the line in the dataset's own code."
             )
-        return "That is in the data loader. Check the data's storage, and the sample that it reads."
+        return (
+            "That is in the data loader. Check the storage that holds the data, and the sample "
+            "that the loader reads."
+        )
     if _is_at_work(process):
         return (
-            "The stack changes, so the code still runs. If this work is meant to be long, mark it "
-            "with pause() or phase()."
+            "The stack changes, so the code is still running. If you expect this work to take "
+            "long, wrap it in pause() or phase()."
         )
     if file in _THREADS:
         return "It waits for another thread. `py-spy dump` shows all threads."

@@ -38,6 +38,8 @@ class PastEvidence:
         try:
             evidence = Trouble.of_ended(run.in_attempt(number), now).evidence(self._unix_offset)
         except Exception:  # the snapshot that has led here must still count
-            _logger.exception("a bug in perfd loses the evidence of the run %r", run.name)
+            _logger.exception(
+                "the evidence of the run %r is lost because of a bug in perfd", run.name
+            )
             evidence = None
         return to_keep(run.kept_evidence, evidence)

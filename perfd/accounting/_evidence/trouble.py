@@ -18,7 +18,8 @@ _SLACK_SECONDS = 2.0
 _SAME_SECONDS = 20.0  # the ranks of one stall send their first stacks within this time
 _STUCK_STATES = ("stalled", "silent", "failed", "cancelled")
 _NO_STACKS = (
-    " No rank has sent its stack. That needs this version of the client, without PERFD_EVIDENCE=0."
+    " No rank has sent its stack. A rank sends it only if its client is new enough and "
+    "PERFD_EVIDENCE is not 0."
 )
 
 

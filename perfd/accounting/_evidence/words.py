@@ -110,6 +110,6 @@ def others_elsewhere(processes: Sequence[Process]) -> str:
     here = {process.rank for process in processes}
     which = rank_ranges(rank for rank in range(min(world_size, 1 << 17)) if rank not in here)
     return (
-        f" The cause may be on one of the ranks that do not report here ({missing:,} of "
-        f"{world_size:,}: {which}). Give `perfd stacks` the daemons of all nodes."
+        f" The cause may be on one of the ranks that do not report to this daemon ({missing:,} of "
+        f"{world_size:,}: {which}). Pass the daemons of all nodes to `perfd stacks`."
     )

@@ -25,8 +25,8 @@ class LimitError(Exception):
     def __init__(self, limit: Limit, most: int) -> None:
         amount = f"{most / 2**20:.0f} MiB for runs" if limit == "memory" else f"{most} {limit}"
         super().__init__(
-            f"this daemon is at its limit of {amount}: raise --max-{limit}, or run a daemon "
-            "on each node. Nothing is lost if there is room before this process ends"
+            f"this daemon is at its limit of {amount}: raise --max-{limit}, or run a daemon on "
+            "each node. Nothing is lost if the daemon has room again before this process ends"
         )
         self.limit = limit
 

@@ -45,7 +45,7 @@ def check_alone(snapshot: Snapshot) -> None:
     if snapshot.parallelism and snapshot.parallelism.stage >= snapshot.parallelism.pipeline:
         raise InvalidSnapshotError("parallelism.stage", "must be below parallelism.pipeline")
     if snapshot.stages and len({stage.name for stage in snapshot.stages}) < len(snapshot.stages):
-        raise InvalidSnapshotError("stages", "must differ in name")
+        raise InvalidSnapshotError("stages", "must have different names")
     if snapshot.phases is not None:
         _check_phases(snapshot.phases)
     timed, last_step = snapshot.timed, snapshot.last_step
@@ -104,7 +104,9 @@ def check_against(earlier: Snapshot, snapshot: Snapshot) -> None:
     fixed = _ALL_OF[_FIXED_BY_FIRST_REPORT]
     for field in _FIXED_BY_FIRST_REPORT if fixed(snapshot) != fixed(earlier) else ():
         if getattr(snapshot, field) != getattr(earlier, field):
-            raise InvalidSnapshotError(field, "changed after a report; use a new client_id")
+            raise InvalidSnapshotError(
+                field, "changed after a report. To change it, use a new client_id"
+            )
     if earlier.timed is not None and snapshot.timed is None:
         raise InvalidSnapshotError("timed", "is required once it has been sent")
     for part, names in (("total", _WORK), ("timed", _RISING)):
@@ -118,5 +120,6 @@ def check_against(earlier: Snapshot, snapshot: Snapshot) -> None:
             old, new = getattr(before, field), getattr(now, field)
             if old is not None and new is not None and new < old:
                 raise InvalidSnapshotError(
-                    f"{part}.{field}", "fell; totals only rise, and a restart has a new client_id"
+                    f"{part}.{field}",
+                    "fell, but totals may only rise. After a restart, use a new client_id",
                 )

@@ -18,23 +18,31 @@ def compared_ranks(roster: Roster) -> tuple[int, Reason | None]:
         return _none("one_rank", "each pipeline stage has only one rank on this daemon")
     snapshots = [process.snapshot for process in processes]
     if any(process.step_stats.summaries is None for process in processes):
-        return _none("too_early", "that takes about 10 s of steps, and at least five steps")
+        return _none(
+            "too_early", "the comparison needs about 10 s of steps, and at least five steps"
+        )
     passes = [each.phases for each in snapshots if each.phases and each.phases.passes]
     if not passes and not any(each.compute for each in snapshots):
         if any(each.phases_off for each in snapshots):
-            return _none("phases_off", "PERFD_PHASES=0 has turned the timing of their passes off")
-        return _none("untimed", "their passes are not timed. Use `perfd run`, or compute()")
+            return _none(
+                "phases_off",
+                "PERFD_PHASES=0 has turned off the timing of the forward and backward passes",
+            )
+        return _none(
+            "untimed",
+            "the forward and backward passes are not timed. Use `perfd run`, or compute()",
+        )
     if passes and not any({"communication", "bubble"} & each.seconds.keys() for each in passes):
-        return _none("unseen_waits", "it sees no collective, so a wait would look like work")
+        return _none("unseen_waits", "it sees no collective, so it cannot tell waiting from work")
     count = sum(timed for timed in map(_count_with_a_speed, stages) if timed > 1)
     if count < 2 and any(process.gives_flops for process in processes):
-        return _none("too_early", "too few of their steps have been timed")
+        return _none("too_early", "too few steps have been timed")
     if count < 2:
         return _none("no_flops", "it compares time per FLOP, and the FLOPs are unknown")
     if count < world:
         text = (
-            f"This daemon compares only {count:,} of the {world:,} ranks. A wait for a slower rank "
-            "on another daemon counts as communication here."
+            f"This daemon compares only {count:,} of the {world:,} ranks. It counts a wait for a "
+            "slower rank on another daemon as communication."
         )
         return count, Reason("some_ranks", text)
     return count, None

@@ -20,42 +20,47 @@ NO_FLOPS = Reason(
     "One rank or more reports no valid flops. If a callback counts them, its log says why.",
 )
 NO_TOKENS = Reason("no_tokens", "The run reports no valid tokens.")
-OTHER_RANKS = Reason("waiting_for_ranks", "Only one of the node's ranks has been heard so far.")
+OTHER_RANKS = Reason(
+    "waiting_for_ranks", "Only one of the node's ranks has reported to the daemon so far."
+)
 ABOVE_PEAK = Reason(
-    "above_peak", "The FLOPs that are reported, with padding and recomputation, exceed the peak."
+    "above_peak", "The reported FLOPs, with padding and recomputation, exceed the peak."
 )
 NO_ENERGY = Reason(
-    "no_energy", "Energy is known only to a daemon that reads the GPUs of the ranks that it hears."
+    "no_energy",
+    "The energy is unknown, because this daemon does not read the GPUs that the run's ranks use.",
 )
 UNTIMED = Reason(
     "untimed",
-    "A rank's snapshots do not say where its time goes: its client is older than this daemon.",
+    "A rank does not report where its time goes, because its client is older than this daemon.",
 )
 NO_STATE = Reason(
     "no_state",
-    "The run was restarted or resumed, and no state was loaded. Put perfd.client.state_dict() in "
-    "its checkpoints, and pass it to load_state_dict().",
+    "The run was restarted or resumed, but its earlier totals were not loaded. Save "
+    "perfd.client.state_dict() in each checkpoint, and pass it to load_state_dict().",
 )
 NO_PHASES = Reason(
     "no_phases",
-    "No phase of the step is timed. perfd times them in PyTorch, under `perfd run`, attach() or "
-    "its callbacks. Elsewhere, mark them with perfd.client.phase().",
+    "No phase of the step is timed. In PyTorch, perfd times the phases under `perfd run`, attach() "
+    "or a PerfdCallback. In other code, time them with perfd.client.phase().",
 )
-PHASES_OFF = Reason("phases_off", "PERFD_PHASES=0 has turned the timing of phases off.")
+PHASES_OFF = Reason("phases_off", "PERFD_PHASES=0 has turned off the timing of phases.")
 SOME_PHASES = Reason(
     "some_phases", "Only some of the ranks or attempts time their forward and backward passes."
 )
 NO_COMMON_STEP = Reason(
     "no_common_step",
-    "The ranks have not timed a step in common, so the transfer cannot be told from waiting.",
+    "No step was timed by all ranks, so perfd cannot separate transfer time from waiting time.",
 )
 ALL_IS_UPDATE = Reason(
     "all_is_update",
-    "Each named phase holds a module's call with gradients on, or lies inside one, so it counts as "
-    "a part of the update. Run generation under torch.no_grad().",
+    "Every named phase counts as a part of the update, because it contains a module call with "
+    "gradients on, or is inside such a call. Run generation under torch.no_grad().",
 )
 UPDATE_ABOVE_PEAK = Reason(
-    "above_peak", "The FLOPs do not fit into the time outside named phases. One may hold training."
+    "above_peak",
+    "The FLOPs exceed the peak in the time outside named phases. A named phase may contain "
+    "training.",
 )
 
 
@@ -82,7 +87,9 @@ class Withheld(NamedTuple):
 
         def reason(kind: Kind, otherwise: Reason | None = None) -> Reason:
             worded = (Reason(f.kind, f.message) for f in findings if f.kind == kind.name)
-            return next(worded, otherwise or Reason(kind.name, f"The run's problem: {kind.title}."))
+            return next(
+                worded, otherwise or Reason(kind.name, f"The run has a problem: {kind.title}.")
+            )
 
         everything = None
         if roster.clashes:

@@ -62,7 +62,9 @@ class DetectorErrors:
 
     def record(self, kind: Kind, error: Exception) -> None:
         if not self.counts[kind.name]:
-            _logger.error("a bug in perfd hides the finding %s", kind.name, exc_info=error)
+            _logger.error(
+                "the finding %s is missing because of a bug in perfd", kind.name, exc_info=error
+            )
         self.counts[kind.name] += 1
 
 

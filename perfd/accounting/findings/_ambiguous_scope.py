@@ -17,16 +17,16 @@ def find(facts: RunFacts) -> list[Finding]:
         if process.attempt.ranks_disagree:
             message = (
                 "The ranks differ in scope or shared_by. Call init() with the same arguments on "
-                'every rank. If shared_by is meant to differ, say scope="rank" on all of them.'
+                'every rank. If shared_by is meant to differ, pass scope="rank" on all ranks.'
             )
             return [Finding(kind=AMBIGUOUS_SCOPE.name, message=message)]
         waited = facts.now - process.first_seen > 2 * process.snapshot.interval_seconds
         if process.is_ambiguous and (process.has_ended or (process.has_rate and waited)):
             message = (
                 f"Of the {process.snapshot.local_world_size} ranks on its node, only rank "
-                f'{process.rank} reports. Say whose work that is with init(scope="rank") for its '
-                'own batch or init(scope="job") for the whole job\'s, or report from every rank, '
-                "after the same init() on each."
+                f"{process.rank} reports. perfd cannot tell whose work it counts. Use "
+                'init(scope="rank") if it counts its own batch, or init(scope="job") if it counts '
+                "the whole job's. Or report from every rank, after the same init() on each."
             )
             return [Finding(kind=AMBIGUOUS_SCOPE.name, message=message)]
     return []

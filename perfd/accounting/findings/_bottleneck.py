@@ -48,7 +48,7 @@ def find(facts: RunFacts) -> list[Finding]:
     if cause == "waiting":
         advice = WAITING_ADVICE[first.peers.waits.main_delay]
     elif cause == "communication" and len(ranks) < first.snapshot.world_size:
-        advice += " A slower rank on another daemon would look the same here."
+        advice += " A slower rank that reports to another daemon would look the same."
     elif cause == "bubble":
         advice = _bubble_advice(ranks, share, advice)
     gain = _gain(ranks, cause, share) if facts.mfu_ratio is not None else ""
@@ -74,9 +74,15 @@ def _bubble_advice(ranks: Shares, share: float, advice: str) -> str:
     parallelism = next(iter(ranks)).snapshot.parallelism
     ideal = ideal_bubble_ratio(parallelism)
     if parallelism and ideal is not None and share > ideal + _FAR_ABOVE_IDEAL_RATIO:
-        advice = "Check the links between the stages, and whether the micro-batches differ in size."
+        advice = (
+            "Check the links between the pipeline stages, and whether the micro-batches differ in "
+            "size."
+        )
         if len(by_stage(ranks)) < parallelism.pipeline:
-            advice = "Another stage may be slower. Give `perfd top` the daemons of all nodes."
+            advice = (
+                "Another pipeline stage may be slower. Pass the daemons of all nodes to `perfd "
+                "top`."
+            )
     return ideal_bubble_sentence(parallelism) + advice
 
 
@@ -159,7 +165,11 @@ def _gain(ranks: Shares, cause: str, share: float) -> str:
     mfu = sum(p.phases.recent_work.flops / p.snapshot.shared_by for p in ranks) / capacity
     if mfu >= 1 - share:
         return ""
-    fixed = f"At {GOOD_KERNELS_RATIO:.0%} of the peak" if cause == "kernels" else "Without it"
+    fixed = (
+        f"With kernels at {GOOD_KERNELS_RATIO:.0%} of the peak"
+        if cause == "kernels"
+        else "Without it"
+    )
     return f"{fixed}, MFU would rise from {_percent(mfu)} to {_percent(mfu / (1 - share))}. "
 
 

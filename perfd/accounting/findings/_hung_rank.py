@@ -12,7 +12,7 @@ from perfd.accounting.views import Finding
 _GONE = "Look in its node's logs for a kill, a lack of memory or a reboot."
 _FROZEN = (
     "Its connection is still open. So the process is stopped or holds Python's GIL, or its node is "
-    "lost. `py-spy dump` can read its stack."
+    "down. `py-spy dump` can read its stack."
 )
 
 
@@ -53,8 +53,8 @@ def _silent(processes: Sequence[RankProcess], now: float) -> list[Finding]:
     return [
         _finding(
             process,
-            f"fell silent {now - process.last_seen:.0f} s ago, while its peers still reported."
-            f"{_last_step(process)} {_FROZEN if process.may_be_frozen else _GONE}",
+            f"stopped reporting {now - process.last_seen:.0f} s ago, while its peers still "
+            f"reported.{_last_step(process)} {_FROZEN if process.may_be_frozen else _GONE}",
         )
         for process in first
     ]
@@ -84,7 +84,7 @@ def _stopped_first(processes: Sequence[RankProcess], is_whole: bool) -> list[Fin
     return [
         _finding(
             process,
-            f"has made no report for {process.idle_seconds:.0f} s{_at_step(process)}, and is "
+            f"has reported no step for {process.idle_seconds:.0f} s{_at_step(process)}, and is "
             f"inside {place}, unlike its peers. {_advice(process)}",
         )
         for process, place in places.items()
@@ -130,7 +130,7 @@ def _place(process: RankProcess) -> str | None:
 
 def _advice(process: RankProcess) -> str:
     if process.snapshot.inside == "data":
-        return "Check the data's storage, and the sample that it reads."
+        return "Check the storage that holds the data, and the sample that the loader reads."
     look = "`perfd stacks`" if process.snapshot.gives_stacks else "`py-spy dump`"
     xids = ", and look for Xid errors on its node" * has_a_gpu(process)
     return f"Read its stack with {look}{xids}."

@@ -19,8 +19,9 @@ def find(facts: RunFacts) -> list[Finding]:
         )
         return [Finding(kind=IMPLAUSIBLE_MFU.name, message=message)]
     message = (
-        f"MFU is {mfu_ratio:.0%} of the peak. Check that the counts are the work since the "
-        "previous call (else cumulative=True), that ranks sharing a batch say shared_by=N, that "
-        'the whole job\'s counts say scope="job", and that devices, precision and peak are right.'
+        f"MFU is {mfu_ratio:.0%} of the peak. Check that each report counts only the work since "
+        "the previous call, or else pass cumulative=True. If N ranks share a batch, pass "
+        'shared_by=N. If the counts are the whole job\'s, pass scope="job". Also check the '
+        "devices, the precision and the peak."
     )
     return [Finding(kind=IMPLAUSIBLE_MFU.name, message=message)]

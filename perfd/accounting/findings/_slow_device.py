@@ -51,7 +51,7 @@ def _finding(facts: RunFacts, process: RankProcess, ratio: float) -> Finding:
     if throttling:
         advice = "Check its cooling and power, or move the run off this node."
     elif process.snapshot.shared_by > 1 and process.snapshot.parallelism is None:
-        advice += " If the ranks are pipeline stages, this one may just be larger."
+        advice += " If the ranks are pipeline stages, this stage may just have more work."
     return Finding(
         kind=SLOW_DEVICE.name,
         rank=process.rank,

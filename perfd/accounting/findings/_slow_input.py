@@ -22,7 +22,7 @@ def find(facts: RunFacts) -> list[Finding]:
     usual = sorted(ratios.values())[(len(ratios) - 1) // 2] if ratios else 0
     if usual >= SLOW_INPUT.threshold:
         is_whole = sum(process.devices for process in ratios) == next(iter(ratios)).world_devices
-        who = "The run waits" if is_whole else "The part of the run that is heard here waits"
+        who = "The run waits" if is_whole else "The ranks that report to this daemon wait"
         message = (
             f"{who} for data {usual:.0%} of the time. Add loader workers or prefetching, or "
             "prepare the data ahead of training."

@@ -17,12 +17,14 @@ from perfd.protocol import PASSES
 _PARTS = {
     "passes": (
         PASSES,
-        "Give this stage fewer layers. If the stages have equal work, check its GPUs' clocks.",
+        "Give this pipeline stage fewer layers. If the stages have equal work, check the clocks of "
+        "this stage's GPUs.",
     ),
     "data": (("data",), "It waits for data. Add loader workers or prefetching."),
     "host": (
         HOST_PHASES,
-        "Its extra time is outside the model. Look at its loss, its optimizer and its logging.",
+        "Its extra time is outside the model. Look at its loss function, its optimizer and its "
+        "logging.",
     ),
 }
 

@@ -19,15 +19,15 @@ def find(facts: RunFacts) -> list[Finding]:
 def describe(stage: StageDrop) -> str:
     """Return the finding's sentence for one stage, without its subject."""
     name, drop, first, now = stage
-    memory, advice = "", "Check the disk, and whether the items have grown."
+    memory, advice = "", "Check the disk, and whether the items have become larger."
     if first and now:
         memory = f", while its memory stayed at about {_size(now)}"
         if now > 1.1 * first:
             memory = f", while its memory grew from {_size(first)} to {_size(now)}"
             advice = "Look for a list or a cache that grows, and for swapping."
     return (
-        f'has slowed {"suddenly" if drop.is_sudden else "gradually"} in stage "{name}", '
-        f"from {_figure(drop.earlier)} to {_figure(drop.now)} items/s{memory}. {advice}"
+        f"has slowed {'suddenly' if drop.is_sudden else 'gradually'} in the preparation stage "
+        f'"{name}", from {_figure(drop.earlier)} to {_figure(drop.now)} items/s{memory}. {advice}'
     )
 
 

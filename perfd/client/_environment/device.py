@@ -18,9 +18,9 @@ _ALLOCATOR_KEYS = {
     "peak": "allocated_bytes.all.peak",
 }
 _NO_UUID = (
-    "this rank is not joined to its GPU, so it has no energy and no GPU readings. MFU does not "
-    "need them. Neither torch nor the CUDA driver gave the GPU's UUID. Use torch 2.5 or later, or "
-    "list UUIDs in CUDA_VISIBLE_DEVICES"
+    "perfd cannot tell which GPU this rank uses, so the rank has no energy and no GPU readings. "
+    "MFU does not need them. Neither torch nor the CUDA driver gave the GPU's UUID. Use torch 2.5 "
+    "or later, or list UUIDs in CUDA_VISIBLE_DEVICES"
 )
 
 

@@ -53,8 +53,8 @@ def parse_state(state: object) -> SavedState:
 
     if not _number(state, "counted", 0, 1):
         raise StateError(
-            "was saved by a rank that ignores reports, with perfd disabled, or with a wrong "
-            "PERFD_* variable"
+            "was saved by a rank whose reports were ignored, or with perfd disabled, or with a "
+            "wrong PERFD_* variable"
         )
 
     def is_null(key: str) -> bool:

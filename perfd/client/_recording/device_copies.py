@@ -35,7 +35,9 @@ class DeviceCopy:
     def __init__(self, tensor: Any) -> None:
         self._backend = backend = getattr(sys.modules["torch"], tensor.device.type)
         if is_capturing(backend):
-            raise ValueError("a tensor has no value during graph capture; report after the replay")
+            raise ValueError(
+                "a tensor has no value during graph capture. Call report() after the replay"
+            )
         self.host_tensor = tensor.detach().to("cpu", non_blocking=True)
         self._event = backend.Event()
         self._event.record(backend.current_stream(tensor.device))

@@ -79,7 +79,8 @@ class DeviceWatch:
             self._log.warn(
                 "measured",
                 f"the peak was measured on {self._measurement.device_name}, and is not used while "
-                f'this rank trains on {self.device.name}. For the CPU, say device_name="cpu"',
+                f"this rank trains on {self.device.name}. To measure the CPU, pass "
+                'device_name="cpu"',
             )
 
     @property

@@ -51,6 +51,9 @@ class NamedPhases:
             self._room -= 1
             return self._names.setdefault(text, text)
         else:
-            problem = f"a run may have {MAX_NAMED_PHASES} names, and {text!r} is one more"
+            problem = (
+                f"a run may have at most {MAX_NAMED_PHASES} phase names, and {text!r} would be one "
+                "too many"
+            )
         self._log.bad_input("phase", f"a phase() is not timed: {problem}")
         return None

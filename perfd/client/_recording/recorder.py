@@ -125,7 +125,7 @@ class Recorder:
     def progress(self, stage: Any, done: Any, total: Any = None) -> None:
         try:
             if not isinstance(stage, str) or not stage:
-                raise ValueError("the stage must be a name")
+                raise ValueError('the stage must be a name, such as "tokenize"')
             counts = to_number(TOKENS, done), None if total is None else to_number(TOKENS, total)
         except Exception as error:
             reraise_interrupt(error)
@@ -297,12 +297,12 @@ class Recorder:
         if name := folded.timeline.totals_detector.suspect:
             self.log.warn(
                 "totals",
-                f"{name} has risen with every report. If the batch size or the sequence length "
-                "is ramping up, that is harmless: change nothing. Only if you pass running "
-                "totals, and not the work since the previous call, use init(cumulative=True)",
+                f"{name} has risen with every report. If you pass running totals instead of the "
+                "work since the previous call, use init(cumulative=True). If the batch size or the "
+                "sequence length is ramping up, that is harmless: change nothing",
             )
         if folded.failed_events:
-            problem = f"a bug in perfd has lost some calls: {folded.last_failure}"
+            problem = f"some calls were lost because of a bug in perfd: {folded.last_failure}"
             self.log.warn("fold", f"{problem}. Training goes on, and the totals are estimates")
 
     def _inside(self, folded: Aggregate) -> tuple[Block | None, float | None]:

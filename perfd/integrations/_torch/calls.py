@@ -71,7 +71,7 @@ class Calls:
 
     def on_head(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._call is None:
-            self._refuse("the LM head is called apart from the rest of the model")
+            self._refuse("the LM head is called separately from the rest of the model")
         else:
             self._call.head_positions += math.prod((*args, *kwargs.values())[0].shape[:-1])
 

@@ -51,8 +51,8 @@ class Framework:
         if where := reporting_code(in_modules=True):
             Session.withdraw_provisional()
             self._warn(
-                f"not attached to {self._distribution}, because {where} uses perfd's report(). "
-                "If you want that, `perfd run --no-attach` removes this warning"
+                f"perfd is not attached to {self._distribution}, because {where} uses perfd's "
+                "report(). If that is what you want, `perfd run --no-attach` removes this warning"
             )
             return None
         self.tracker = Tracker(Request(None, None, {}), found, _ADVICE)
@@ -70,7 +70,7 @@ class Framework:
         Session.withdraw_provisional()
         self._warn(
             f"{self._distribution} {self._version()} is not counted, because {problem}. perfd "
-            f"follows the usual loop of versions {self._versions}. Training goes on. {_ADVICE}"
+            f"supports the standard loop of versions {self._versions}. Training goes on. {_ADVICE}"
         )
         if self.tracker is not None:
             self.tracker.session.end("exited", deadline=0.0)

@@ -68,7 +68,7 @@ def _learn_from_deepspeed(engine: Any) -> None:
     if (loop := watching.begin()) is None:
         return
     if "PipelineEngine" in {kind.__name__ for kind in type(engine).__mro__}:
-        loop.stop("perfd does not follow DeepSpeed's pipelines. Call perfd.client.report()")
+        loop.stop("perfd does not support DeepSpeed's pipelines. Call perfd.client.report()")
         loop.speak()
         return
     # ZeRO calls torch's optimizer once for each group of parameters.

@@ -106,7 +106,7 @@ class Loop(Events):
             self._waiting = self._waiting or [optimizer]
             return
         if hooks.is_recording():
-            self._give_up("its steps run in a CUDA graph, where perfd cannot see them")
+            self._give_up("the steps run in a CUDA graph, where perfd cannot see them")
             return
         has_work = self.probe.has_backward
         if self._stepped is None or key in self._stepped or (has_work and self._idle_steps):
@@ -186,7 +186,7 @@ class Loop(Events):
     def _share(self, sharing: parallel.Sharing) -> None:
         self._sharing, self._withheld = sharing, ("tokens",) if sharing.is_pipeline else ()
         if (self.cuts_rows or sharing.cuts_rows) and self._request.work is None:
-            self.probe.totals.refuse("each rank sees a slice of its rows")
+            self.probe.totals.refuse("each rank sees only a slice of each row")
             # A `shared_by` that includes these ranks would divide each slice again.
             is_own = sharing.shared_by == (self.shared_by or sharing.tensor)
             self._withheld += ("samples",) if is_own else ("samples", "tokens")
@@ -224,9 +224,9 @@ class Loop(Events):
             return
         self._has_spoken = True
         reason = self._why_not or (
-            "no step has ended. perfd waits for step() of a torch.optim.Optimizer. If the loop "
-            "has none, or compiles it with fullgraph=True, call perfd.client.report(step, tokens, "
-            "flops) after each step"
+            "no step has ended. perfd waits for step() of a torch.optim.Optimizer. If the loop has "
+            "no such optimizer, or compiles it with fullgraph=True, call perfd.client.report(step, "
+            "tokens, flops) after each step"
         )
         if os.environ.get("RANK", "0") == "0":
             text = f"backward passes have run, and nothing has been counted: {reason}"

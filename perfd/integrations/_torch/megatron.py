@@ -53,7 +53,7 @@ def watch_schedules(schedules: Any) -> None:
         if not callable(function := getattr(owner, name, None)):
             return MEGATRON.give_up(f"it has no {name}() where perfd expects one")
         if name in _SCHEDULES and not inspect.signature(function).parameters.keys() >= _ARGUMENTS:
-            return MEGATRON.give_up(f"its {name}() has other arguments")
+            return MEGATRON.give_up(f"its {name}() has different arguments than perfd expects")
     for point in points:
         hooks.wrap(*point)
     # With expert parallelism, this runs a forward and a backward pass at the same time.

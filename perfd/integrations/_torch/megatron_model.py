@@ -59,7 +59,9 @@ def costs_of(chunks: Sequence[Any], attention: Any, tensor: int) -> Model:
     has_head = values.get("task_type") in (None, "causal_lm")  # ms-swift also trains classifiers
     layers = [layer for each in models for layer in each.decoder.layers]
     if not layers and not all(each.requires_grad for each in model.parameters()):
-        raise UncountableError("this stage has frozen weights, and no layer that shows why")
+        raise UncountableError(
+            "this pipeline stage has frozen weights, and no layer that shows why"
+        )
     costs = from_config(values, attention, lora=_lora_of(layers), lm_head=has_head)
     _check_sizes(values, layers, tensor)
     heads = (getattr(each, "output_layer", None) for each in models) if has_head else ()
@@ -87,7 +89,7 @@ def _lora_of(layers: Sequence[Any]) -> dict[str, Any] | None:
     for weight in _weights(layers):
         sizes[weight.requires_grad] += weight.numel()
     if sizes[bool(ranks)] > LEAST_SHARE * sizes.total():
-        kind = "trains other weights beside its adapters" if ranks else "has frozen weights"
+        kind = "trains other weights in addition to its adapters" if ranks else "has frozen weights"
         raise UncountableError(f"the model {kind}")
     if not ranks:
         return None
@@ -125,12 +127,12 @@ def _check_sizes(values: dict[str, Any], layers: Sequence[Any], tensor: int) -> 
     )
     fits = held * (1 - _TOLERANCE) <= expected <= held * tensor * (1 + _TOLERANCE)
     if not fits and -1 not in numbers:
-        raise UncountableError("the model's layers have other weights than its config says")
+        raise UncountableError("the weights of the model's layers do not match its config")
 
 
 def _check_head(head: Any, vocabulary: int, of_a_layer: Any) -> None:
     if getattr(head, "output_size", getattr(head, "out_features", vocabulary)) != vocabulary:
-        raise UncountableError("the model's head is not that of its vocabulary")
+        raise UncountableError("the size of the model's head does not match its vocabulary")
     weight = getattr(head, "weight", None)  # a tied head has none
     if len({each.requires_grad for each in (weight, of_a_layer) if each is not None}) > 1:
-        raise UncountableError("only one of the model's head and its layers is frozen")
+        raise UncountableError("either the model's head or its layers are frozen, but not both")

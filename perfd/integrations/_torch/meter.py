@@ -168,7 +168,10 @@ class Meter:
     def _may_measure(self) -> bool:
         if not _COUNTS_BESIDE_COMPILE:  # there, a model that is first run under a mode stays eager
             if getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0):
-                self.problem = f"torch {torch.__version__} cannot count beside torch.compile"
+                self.problem = (
+                    f"with torch {torch.__version__}, perfd cannot count FLOPs while torch.compile "
+                    "is in use"
+                )
                 return False
             if not self._series:
                 return False

@@ -82,18 +82,20 @@ def sharing_of(roots: Iterable[Any], signs: Signs, given: int | None) -> Sharing
     if given or (explained == world and is_on_one_node):
         return found
     if not is_on_one_node:
-        cause = "the pipeline spans nodes, and each node can count only its own stages"
+        cause = "the pipeline spans nodes, and each node can count only its own pipeline stages"
     elif found.is_pipeline and stages == 1:
         cause = "this rank looks like a stage of a pipeline"
     elif data is not None or meshes:
-        cause = f"the parallelism that it knows explains {explained} of {world} ranks"
+        cause = f"the parallelism that perfd knows explains only {explained} of {world} ranks"
     elif _has_subgroups(world):
         cause = "the script has made groups of ranks that perfd does not know"
     elif signs.communicates:
         cause = "the ranks communicate in the forward pass, without DDP or FSDP"
     else:
         return found  # the script averages its gradients itself
-    return found._replace(problem=f"perfd cannot tell whose work a batch is, as {cause}. {_ADVICE}")
+    return found._replace(
+        problem=f"perfd cannot tell which ranks share a batch, because {cause}. {_ADVICE}"
+    )
 
 
 def _is_on_this_node(ranks: Iterable[int]) -> bool:

@@ -143,7 +143,7 @@ class Probe:
         elif model is None:  # a model with a formula may still follow a frozen one
             self.totals.is_counting = subject.trains
         elif subject.trains and self._is_beside_the_formula(subject):
-            self.totals.refuse(f"{subject.name} trains beside the model")
+            self.totals.refuse(f"{subject.name} trains in addition to the model")
 
     def _is_beside_the_formula(self, subject: Subject) -> bool:
         if self._has_root and isinstance(subject, GraphSubject):

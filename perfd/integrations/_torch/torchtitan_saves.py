@@ -79,7 +79,9 @@ class Saves:
                 _states.write(folder, self._tracker.rank, state)
         except OSError as error:
             reraise_interrupt(error)
-            self._tracker.session.log.warn("save", f"its state is not in the checkpoint: {error}")
+            self._tracker.session.log.warn(
+                "save", f"the run's totals were not saved in the checkpoint: {error}"
+            )
 
     def _folder(self, step: int) -> Path | None:
         """Under torchft, the replicas share one folder and have the same rank numbers."""

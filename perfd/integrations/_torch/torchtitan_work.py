@@ -111,7 +111,7 @@ def _check_against_the_weights(view: TrainerView, plain: Model) -> None:
     ours = sum(parts.values()) - parts["head"] * getattr(args, "enable_weight_tying", False)
     theirs = view.trainer.metrics_processor.num_flops_per_token
     if not any(math.isclose(theirs - each, ours, rel_tol=0.01) for each in scores):
-        raise UncountableError(f"the model has other weights than its {type(args).__name__} say")
+        raise UncountableError(f"the model's weights do not match its {type(args).__name__}")
 
 
 def _split(batch: Any) -> tuple[Mapping[str, Any], Any]:
@@ -178,7 +178,9 @@ def _frozen(view: TrainerView) -> dict[str, Any]:
     # A frozen router or norm saves next to nothing.
     idle = [name for name, trains in weights if not trains and not re.search("router|norm", name)]
     if idle and view.is_pipeline:
-        raise UncountableError(f"{idle[0]} is frozen, and a stage does not see the others' weights")
+        raise UncountableError(
+            f"{idle[0]} is frozen, and a pipeline stage cannot see the weights of the other stages"
+        )
     return frozen_parts(weights, has_lora=False) if idle else {}
 
 

@@ -118,7 +118,7 @@ function pastCard(title, past) {
 }
 
 function gpusCard({ gpus, nvml_problem: problem }) {
-  if (!gpus.length) return Boolean(problem) && card("gpus", "GPUs", element("p", "soft", `No readings: ${problem}`));
+  if (!gpus.length) return Boolean(problem) && card("gpus", "GPUs", element("p", "soft", `No GPU readings: ${problem}`));
   const columns = [
     { title: "GPU", value: (gpu) => gpu.index },
     { title: "Model", classes: "name wide", value: (gpu) => gpu.name },
@@ -174,7 +174,7 @@ function draw() {
   ] : [
     element("p", "back", link("#", "← All runs")),
     isCurrent && attentionCard(notices, answer.time),
-    shown || card("missing", "This daemon does not have that run", paragraph("", "If it has a record, `perfd runs` lists it.")),
+    shown || card("missing", "This daemon does not have that run", paragraph("", "If the run was recorded, `perfd runs` lists it.")),
     run && pastCard("Other launches of this run", records.past.filter((each) => each.run === run.run && each.id !== run.id)),
   ];
   patch(document.querySelector("main"), [...cards, Boolean(shown) && glossary()].filter(Boolean));
@@ -195,7 +195,7 @@ async function refresh() {
     [seen, offline.hidden] = [loaded, true];
   } catch (error) {
     if (sent !== headers) return; // a new token is being tried
-    const since = seen ? ` This page shows how things were at ${clockTime(seen.loadedAt)}.` : "";
+    const since = seen ? ` This page shows the data from ${clockTime(seen.loadedAt)}.` : "";
     offline.textContent = `The daemon does not answer (${error.message}).${since}`;
     offline.hidden = false;
     if (error.status === 401) lock();

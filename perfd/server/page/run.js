@@ -9,7 +9,7 @@ const PEAK_SOURCES = new Map([
   ["file", "from the peaks file"],
   ["table", "from perfd's table"],
   ["node", "from perfd's table"],
-  ["measured", "measured, so the MFU is higher than against a datasheet"],
+  ["measured", "measured, so the MFU is higher than with a datasheet's peak"],
 ]);
 const CHARTS = [
   { title: "MFU", key: "mfu_ratio", format: percent, axisFormat: shortPercent, colour: "model" },
@@ -108,7 +108,7 @@ function chartsCard(run) {
   const option = (text, value) => withAttributes(button("", () => choose("is recent", value), text), { "aria-pressed": value === isRecent });
   const charts = CHARTS.map((each) => chart(each, history, run.events, from, Math.max(to, from + 1)));
   const options = hasChoice && element("div", "options", option("Whole run", false), option("Last 10 min", true));
-  const body = charts.some(Boolean) ? element("div", "charts", charts) : element("p", "soft", "No step came in this time.");
+  const body = charts.some(Boolean) ? element("div", "charts", charts) : element("p", "soft", "No step was reported in this time.");
   return card("rates", "Over time", options, body);
 }
 
