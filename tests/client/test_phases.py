@@ -176,7 +176,7 @@ def test_the_seventeenth_name_counts_as_the_rest(sim, host, monkeypatch, caplog)
     monkeypatch.setenv("PERFD_STRICT", "0")
     view = host(3, lambda: [spend(sim, f'"\n{n}\udc80', 0.05) for n in range(20)])
     assert (len(view.phase_ratio), view.phase_ratio["rest"]) == (18, approx(0.2))
-    assert "16 names" in caplog.text
+    assert "16 phase names" in caplog.text
     assert sim.scrape()("run_phase_ratio", phase='"\n0\\udc80') == approx(0.05)
 
 

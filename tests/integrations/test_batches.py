@@ -115,7 +115,7 @@ def test_a_device_that_the_client_cannot_copy_from_gives_samples_and_the_reason(
     counter = Counter(MODEL, PAD, 1, complaints.append)
     work = total([counter.count({"input_ids": mask, "attention_mask": mask})])
     assert work.read(work.tensor) == {"samples": 3}
-    assert "would make training wait" in complaints[0]
+    assert "would wait" in complaints[0]
 
 
 def test_a_step_on_a_device_adds_up_its_batches_as_they_were_when_they_ran(monkeypatch):
