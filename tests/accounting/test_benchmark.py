@@ -1,4 +1,4 @@
-"""A few of the simulated runs behind docs/findings.md, so that its benchmark keeps working."""
+"""A few of the simulated runs behind docs/testing.md, so that its benchmark keeps working."""
 
 import itertools
 

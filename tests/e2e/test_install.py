@@ -121,4 +121,4 @@ def test_without_dependencies_the_client_works_and_the_daemon_says_why_not(sourc
     (line,) = run([programs / "perfd", "serve"], cwd=tmp_path).stderr.splitlines()
     assert "install perfd without --no-deps" in line
     doctor = run([programs / "perfd", "doctor"], daemon.env, cwd=tmp_path)
-    assert (doctor.returncode, "accepts this machine's writes" in doctor.stdout) == (0, True)
+    assert (doctor.returncode, "accepts reports from this machine" in doctor.stdout) == (0, True)
