@@ -205,7 +205,7 @@ def _no_peak(name: str, precision: Precision, why: str) -> str:
     return (
         f"No {precision} peak is known for {quoted}{why}. Give its dense TFLOP/s with "
         f"init(peak_tflops=...) or PERFD_PEAK_TFLOPS, or add [{quoted}] and {precision} = ... to "
-        "the daemon's --peaks file."
+        "the daemon's --peaks file. `perfd calibrate` can measure it."
     )
 
 
