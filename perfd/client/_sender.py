@@ -148,8 +148,8 @@ class Sender:
                 self._connection = Connection(url, token, _TIMEOUT_SECONDS)
             reply = self._connection.request(SNAPSHOTS_PATH, snapshot, request.on_sent)
             figures = reply.get("figures")
-            if figures is None and reply.get("result") == "stale":
-                return  # the script has taken over from this session
+            if figures is None and reply.get("result") in ("accepted", "stale"):
+                return  # the script has taken over from this session, or it never trained
             if not isinstance(figures, dict):
                 raise DaemonError("the reply is not from a perfd daemon")
             self.reply = (time.monotonic(), figures)
