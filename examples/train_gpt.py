@@ -100,7 +100,7 @@ def train(device, steps, workers):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description="Trains a small GPT.")
     parser.add_argument("--steps", type=int, default=150, help="how many steps to train")
     parser.add_argument("--workers", type=int, default=0, help="processes that read batches ahead")
     arguments = parser.parse_args()

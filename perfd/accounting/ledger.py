@@ -85,7 +85,7 @@ class Ledger:
         self._serials = itertools.count()
         self._processes: dict[str, RankProcess] = {}
         self._tombstones: OrderedDict[str, _Tombstone] = OrderedDict()
-        self._takeovers: OrderedDict[tuple[str, ...], float] = OrderedDict()  # when last heard of
+        self._takeovers: OrderedDict[tuple[str, ...], float] = OrderedDict()  # when last seen
         self._max_tombstones = max_tombstones
         self._capacity = Capacity(max_runs, max_ranks, max_bytes)
         # A client that started before this may have been counted, here or by an earlier daemon.

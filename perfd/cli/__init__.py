@@ -21,7 +21,7 @@ To start, put `perfd run --` before your training command:
 
   perfd run -- python train.py
 
-If that shows no MFU, run `perfd doctor`. To see a command's flags, run
+If the summary has no MFU, its notes say why. To see a command's flags, run
 `perfd COMMAND --help`."""
 
 

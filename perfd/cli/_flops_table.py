@@ -51,7 +51,7 @@ def as_text(report: dict[str, Any]) -> str:
             else "{device}, {precision}, {source}".format(**peak)
         )
         lines.append(
-            f"MFU is divided by a peak of {peak['flops_per_second'] / 1e12:g} TFLOP/s ({basis})"
+            f"MFU is relative to a peak of {peak['flops_per_second'] / 1e12:g} TFLOP/s ({basis})"
         )
     if report["flops_source"] == "counted":
         lines.append(f"FLOPs counted by running {report['architecture']} on the meta device")

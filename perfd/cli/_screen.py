@@ -215,8 +215,8 @@ def _run(run: Seen, seen: Seen, console: Console, most: int | None) -> Iterator[
             yield from _hanging("?", "blue", why, console)
     if 0 < run["coverage_ratio"] < 1:
         scaled = (
-            f"These figures are scaled from the {run['local_devices']:,} of the run's devices that "
-            "report."
+            f"These figures are scaled from {run['local_devices']:,} of the run's "
+            f"{run['world_devices']:,} devices."
         )
         yield from _hanging("?", "blue", scaled, console)
 

@@ -20,6 +20,11 @@ _PEAK_SOURCES = {
 
 def as_text(summary: dict[str, Any], reports: Mapping[str, str | None]) -> list[str]:
     """`reports` has the command that shows each run's full report."""
+    if not summary["runs"] and summary["exit_code"]:
+        return [
+            f"perfd: nothing was reported, and the command exited with code {summary['exit_code']}."
+            " It may have failed before its first step, so read its output"
+        ]
     if not summary["runs"]:
         return [
             "perfd: nothing was reported. perfd counts PyTorch loops and PaddleNLP's Trainer "

@@ -255,7 +255,7 @@ def _model(arguments: argparse.Namespace, attention: Attention) -> flops.Model:
 
 
 def _peak(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Rated as the daemon would a trainer that said the same."""
+    """Find the peak as the daemon would, for a trainer with the same options."""
     from perfd.devices import peaks, rating  # on Python 3.10, these need a dependency
 
     try:

@@ -119,7 +119,7 @@ def _run_lines(run: Json) -> Iterator[str]:
     reasons = {
         "awaited_ranks": "Such a process is stopped, holds Python's GIL, cannot reach its daemon, "
         "or has a PERFD_INTERVAL above --timeout.",
-        "unable_ranks": "Such a process has PERFD_EVIDENCE=0, or an older client.",
+        "unable_ranks": "Such a process has PERFD_EVIDENCE=0 or an older client, or is simulated.",
     }
     for key, reason in reasons.items():
         if stacks and (ranks := stacks[key]):

@@ -190,7 +190,10 @@ class PeakResolver:
             why = ", a vGPU whose share of the GPU is known only to the host"
         elif share is None:
             why = ", a MIG slice whose share of the SMs is not known"
-        return _Peak(precision, problem=_no_peak(device.name, precision, why))
+        problem = _no_peak(device.name, precision, why)
+        if not known and precision != "fp4":  # a known device may simply lack the precision
+            problem += " `perfd calibrate` can measure it."
+        return _Peak(precision, problem=problem)
 
 
 def _named_by_the_node(found: Found) -> _Device:
@@ -205,7 +208,7 @@ def _no_peak(name: str, precision: Precision, why: str) -> str:
     return (
         f"No {precision} peak is known for {quoted}{why}. Give its dense TFLOP/s with "
         f"init(peak_tflops=...) or PERFD_PEAK_TFLOPS, or add [{quoted}] and {precision} = ... to "
-        "the daemon's --peaks file. `perfd calibrate` can measure it."
+        "the daemon's --peaks file."
     )
 
 

@@ -1,1 +1,1 @@
-"""An invented cluster with scripted trouble, heard through the real client and daemon."""
+"""Simulates a cluster with scripted faults. Its ranks use the real client and daemon."""

@@ -71,7 +71,7 @@ class OwnDaemons:
 
 
 class OtherDaemon:
-    """A daemon that is already running. It hears every rank, and keeps its own GPU readings."""
+    """A daemon that is already running. All ranks report to it. It keeps its own GPU readings."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection

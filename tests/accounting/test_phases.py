@@ -103,6 +103,16 @@ def test_a_bottleneck_names_its_cause_its_gain_and_its_fix(sim, phases, options,
     assert found(sim) == []
 
 
+def test_a_bottleneck_says_that_its_mfu_leaves_out_long_pauses(sim):
+    ranks = sim.job(4)
+    sim.steps(ranks, 30, on(None, gc=0.4), flops=FLOPS)
+    with sim.pause(ranks, "checkpoint"):
+        sim.wait(20)
+    sim.steps(ranks, 30, on(None, gc=0.4), flops=FLOPS)
+    assert sim.view().overall.mfu_ratio == approx(0.3 * 59 / 79)
+    assert "MFU outside pauses and stalls would rise from 30% to 50%" in message(sim)
+
+
 def test_causes_below_a_fifth_and_usual_kernels_are_no_bottleneck(sim):
     sim.steps(sim.job(4), 60, on(None, optimizer=0.19, gc=0.1), transfer=0.11, flops=FLOPS / 2)
     assert found(sim) == []

@@ -78,7 +78,7 @@ def test_streams_and_the_exit_code_are_the_commands(perfd_run):
     result = perfd_run(code, input="hello\n")
     assert (result.returncode, result.stdout, result.summary["runs"]) == (42, "HELLO\n", [])
     assert "\noops\n" in result.stderr
-    assert "nothing was reported" in result.stderr
+    assert "nothing was reported, and the command exited with code 42" in result.stderr
 
 
 def test_a_killed_command_still_gets_a_summary_that_says_what_is_missing(perfd_run):

@@ -86,7 +86,7 @@ def test_a_daemon_that_does_not_answer_is_marked_and_the_rest_is_shown(cluster):
     with Stub("down") as stub:
         text = top(*cluster[:2], stub.url, returncode=1)
     assert f"x {stub.url} does not answer" in text
-    assert "scaled from the 16 of the run's devices" in text
+    assert "scaled from 16 of the run's 24 devices" in text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "ascii"])

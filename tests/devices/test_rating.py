@@ -136,3 +136,12 @@ def test_a_vgpu_needs_an_explicit_peak(name):
 )
 def test_one_process_on_unlike_gpus_has_the_mean_of_their_peaks(fields, tflops):
     assert rate(MIXED, **fields).peak_flops_per_second == (tflops and approx(tflops * 1e12))
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "can_be_measured"),
+    [("cpu", "fp32", True), ("Future X2", "fp4", False), ("Tesla T4", "fp8", False)],
+)
+def test_measuring_is_advised_only_where_it_can_work(name, precision, can_be_measured):
+    problem = rate(device_name=name, precision=precision).problem
+    assert ("perfd calibrate" in problem) == can_be_measured

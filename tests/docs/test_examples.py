@@ -21,10 +21,12 @@ def examples_of(page):
 
 def summary_of(example, folder, *flags):
     (folder / "train.py").write_text(f"from tests.docs.training import *\n{example}")
+    (folder / "peaks.toml").write_text(f"[cpu]\nbf16 = {PEAK_TFLOPS}\nfp32 = {PEAK_TFLOPS / 2}")
     command = ["run", *flags, "--summary", "summary.json", "--", sys.executable, "train.py"]
-    env = {"PYTHONPATH": ROOT, "PERFD_PEAK_TFLOPS": PEAK_TFLOPS}
+    env = {"PYTHONPATH": ROOT, "PERFD_PEAKS": "peaks.toml"}
     result = run([*PERFD, *command], env, cwd=folder)
     assert result.returncode == 0, result.stderr
+    assert "perfd serve" not in result.stderr  # as a trainer says if it finds no daemon
     (summary,) = json.loads((folder / "summary.json").read_text())["runs"]
     return summary
 
@@ -42,6 +44,13 @@ def test_the_readmes_example_counts_every_micro_batch(tmp_path):
     assert summary["trained_flops"] == approx(flops)
     flops_per_second = flops / summary["step"] / summary["step_seconds"]
     assert summary["mfu_ratio"] == approx(flops_per_second / (PEAK_TFLOPS * 1e12))
+
+
+def test_the_readmes_example_without_init_assumes_bf16_and_logs_no_error(tmp_path):
+    lines = examples_of("README.md")[0].splitlines()
+    summary = summary_of("\n".join(line for line in lines if "init(" not in line), tmp_path)
+
+    assert (summary["precision"], summary["trained_tokens"]) == ("bf16", TOKENS)
 
 
 def test_attach_counts_a_loop_without_the_help_of_perfd_run(tmp_path):

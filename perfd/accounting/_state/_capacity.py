@@ -32,7 +32,7 @@ class LimitError(Exception):
 
 
 class Capacity:
-    """Holds the limits, and estimates the memory of the runs and processes that were let in.
+    """Holds the limits, and estimates the memory of the runs and processes that it has accepted.
 
     It goes by an estimate and not by the resident size. That size peaks only during a scrape, and
     it does not fall when runs expire.

@@ -23,6 +23,7 @@ from perfd.protocol import PASSES, PHASES
 
 _FEWEST_STEPS = 16  # so that one slow step is no bottleneck
 _FAR_ABOVE_IDEAL_RATIO = 0.1  # of the step time. More micro-batches would not help much then
+_NOTABLE_PAUSE_RATIO = 0.05  # of the step time
 _MOVING_RATIO = 0.7  # of the mean wait. If every rank waits this long, no rank is at fault
 
 Shares = dict[RankProcess, dict[str, float]]
@@ -170,7 +171,17 @@ def _gain(ranks: Shares, cause: str, share: float) -> str:
         if cause == "kernels"
         else "Without it"
     )
-    return f"{fixed}, MFU would rise from {_percent(mfu)} to {_percent(mfu / (1 - share))}. "
+    which = "MFU outside pauses and stalls" if any(map(_has_paused, ranks)) else "MFU"
+    return f"{fixed}, {which} would rise from {_percent(mfu)} to {_percent(mfu / (1 - share))}. "
+
+
+def _has_paused(process: RankProcess) -> bool:
+    """Return whether pauses and stalls put the run's MFU clearly below that of its steps."""
+    spent = process.snapshot.spent
+    if spent is None:
+        return False
+    paused = spent.eval + spent.checkpoint + spent.other + spent.stalled
+    return paused > _NOTABLE_PAUSE_RATIO * (spent.step + spent.data)
 
 
 def _percent(ratio: float) -> str:
