@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -32,9 +33,16 @@ def pytest_configure(config):
     for name in [name for name in os.environ if name.startswith(INHERITED)]:
         del os.environ[name]
     os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side, and their models are tiny
+    os.environ["GOGC"] = "400"  # Prometheus and promtool then spend less time collecting garbage
     state = tempfile.TemporaryDirectory()  # keeps the records of `perfd run` out of the user's own
     config.add_cleanup(state.cleanup)
     os.environ["XDG_STATE_HOME"] = state.name
+
+
+def pytest_collection_finish():
+    """Without this, each full garbage collection walks through all of torch and transformers."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
