@@ -180,8 +180,7 @@ def _has_paused(process: RankProcess) -> bool:
     spent = process.snapshot.spent
     if spent is None:
         return False
-    paused = spent.eval + spent.checkpoint + spent.other + spent.stalled
-    return paused > _NOTABLE_PAUSE_RATIO * (spent.step + spent.data)
+    return spent.paused + spent.stalled > _NOTABLE_PAUSE_RATIO * (spent.step + spent.data)
 
 
 def _percent(ratio: float) -> str:
