@@ -45,6 +45,26 @@ def test_the_whole_peak_is_accounted_for(sim):
     assert scrape("rank_compute_seconds_total", rank="1") == approx(40 * 0.8)
 
 
+def test_the_first_timed_step_has_a_transfer_if_phases_begin_after_warm_up(sim):
+    """Under `perfd run`, a plain loop's first step has no phases."""
+    ranks = sim.job(2)
+    for rank in ranks:
+        rank.report(1, 1000, FLOPS)
+    sim.steps(ranks, 10, on(None), transfer=0.4, flops=FLOPS)
+    unused = sim.view().unused_ratio
+    assert (unused["communication"], unused["waiting"]) == approx((0.4, 0))
+
+
+def test_a_step_that_is_added_to_warm_up_has_no_transfer(sim):
+    def phases(rank, step):
+        return {**on(1, backward=0.2)(rank, step), "forward": 20 if step == 2 else 0.2}
+
+    sim.steps(sim.job(2), 12, phases, transfer=0.2, flops=FLOPS)
+    assert sim.view().overall.seconds == approx(10)
+    unused = sim.view().unused_ratio
+    assert (unused["communication"], unused["waiting"]) == approx((0.2, 0.1))
+
+
 @pytest.mark.parametrize("scale", [1, 0.02], ids=["long steps", "short steps"])
 def test_lengths_that_cancel_out_in_sums_are_waiting_and_no_transfer(sim, scale):
     def work(rank, step):

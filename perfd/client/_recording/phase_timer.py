@@ -49,8 +49,8 @@ _NO_UPDATES = _Updates()
 class PhaseTimer:
     """A method replaces an attribute and never changes it, so a shallow copy is a whole one."""
 
-    def __init__(self, now: float, interval_seconds: float) -> None:
-        self.totals: Seconds = {}
+    def __init__(self, now: float, latest_step: int | None, interval_seconds: float) -> None:
+        self._totals: Seconds = {}
         self.long_seconds = 0.0
         self._interval_seconds = interval_seconds
         self._phase, self._since, self._gc_seconds = REST, now, 0.0
@@ -63,7 +63,7 @@ class PhaseTimer:
         self._sampled = SampledSteps()
         self._usual: Seconds = {}  # each phase's latest time on a device, without a long collection
         self._passes = _NO_PASSES
-        self._steps = SingleSteps()
+        self._steps = SingleSteps(after=latest_step)
 
     def advance(self, marks: Marks | None, activity: Activity | None, until: float) -> None:
         """Add the time up to one of the trainer's calls. `activity` is the pause that it was in."""
@@ -106,7 +106,7 @@ class PhaseTimer:
             _move_to_gc(seconds, lost)
             self._sampled = self._sampled.plus(seconds, report.flops)
         if report.is_warm:
-            self.totals = _added(self.totals, seconds)
+            self._totals = _added(self._totals, seconds)
             self._add_to_the_step(report, Times.of(seconds, report.flops), is_sampled)
         else:
             self._steps = SingleSteps(after=report.step)
@@ -145,9 +145,10 @@ class PhaseTimer:
         self._usual = usual
         return idle
 
-    def since(self, earlier: Seconds, step_seconds: float, data_seconds: float) -> Phases:
-        """Return the time since the totals were `earlier`. `step_seconds` leaves out the data."""
-        totals = {key: max(value - earlier.get(key, 0), 0) for key, value in self.totals.items()}
+    def since(self, copy: "PhaseTimer | None", step_seconds: float, data_seconds: float) -> Phases:
+        """Return the time since `copy` was made, or all of it. `step_seconds` has no data waits."""
+        earlier, waited_steps = (copy._totals, copy._steps.waited_steps) if copy else ({}, 0)
+        totals = {key: max(value - earlier.get(key, 0), 0) for key, value in self._totals.items()}
         in_data = _by_name({key: s for key, s in totals.items() if key[0] == "data" != key[1]})
         seconds = _by_name(totals)
         # These two are remainders, because the first phase may come in the middle of a run.
@@ -159,7 +160,7 @@ class PhaseTimer:
             during_data_seconds=in_data,
             outside_update_seconds=sum(s for key, s in totals.items() if key[0] not in updates),
             passes=self._passes if self._passes.seconds else None,
-            waited_steps=self._steps.waited_steps,
+            waited_steps=self._steps.waited_steps - waited_steps,
             steps=self._steps.kept,
         )
 

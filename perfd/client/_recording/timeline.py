@@ -12,7 +12,6 @@ from perfd.client._recording.device_clock import Moment
 from perfd.client._recording.open_blocks import BlockKind
 from perfd.client._recording.phase_clock import Marks
 from perfd.client._recording.phase_timer import PhaseTimer, Report
-from perfd.client._recording.sampled_steps import Seconds
 from perfd.client._recording.totals import RunningTotals
 from perfd.protocol import Activity, Phases
 
@@ -45,7 +44,7 @@ class Timeline:
         self.timer = ActivityTimer(now)
         self.compute = ComputeTimer()
         self.phases: PhaseTimer | None = None  # from the first phase on
-        self._phases_of_first_step: Seconds = {}
+        self._phases_after_first_step: PhaseTimer | None = None
         self._interval_seconds = options.interval
         self.totals_detector = TotalsDetector()
         self.now = now  # the time of the latest call
@@ -70,11 +69,12 @@ class Timeline:
         timed, (_, in_warmup) = work.latest, work.warmup_end
         data = max(timed.data_seconds - in_warmup.data, 0)
         step = max(work.step_seconds - in_warmup.step, 0)
-        return self.phases.since(self._phases_of_first_step if work.late_warmup else {}, step, data)
+        earlier = self._phases_after_first_step if work.late_warmup else None
+        return self.phases.since(earlier, step, data)
 
     def add(self, call: Call, at: float) -> None:
         if call.marks and self.phases is None:
-            self.phases = PhaseTimer(self.now, self._interval_seconds)
+            self.phases = PhaseTimer(self.now, self.work.step, self._interval_seconds)
         self.now = at = max(at, self.now)  # two threads may queue their calls out of order
         if self.phases is not None:
             self.phases.advance(call.marks, self.timer.activity, at)
@@ -106,4 +106,4 @@ class Timeline:
                 Report(self.work.step, all_flops, stall, is_warm, is_on_a_device)
             )
             if is_warm and self.work.first_step_ended_at == at:
-                self._phases_of_first_step = self.phases.totals
+                self._phases_after_first_step = copy.copy(self.phases)
