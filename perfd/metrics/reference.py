@@ -7,11 +7,9 @@ _INTRODUCTION = """\
 
 <!-- Generated from perfd/metrics/catalog.py by `make docs`. -->
 
-`GET /metrics` serves these series. They use base units, and ratios go from 0 to 1. An unknown value
-is absent, never 0. [What the numbers mean](meanings.md) has definitions and queries.
-
-The reply is Prometheus's text format, or OpenMetrics if the `Accept` header asks for it. It is
-gzipped if `Accept-Encoding` allows that. Prometheus sends both headers by itself.
+`GET /metrics` serves these series, as Prometheus text or OpenMetrics. Names that end in `_total` are
+counters, and the others are gauges. They use base units, and ratios go from 0 to 1. An unknown
+value is absent, never 0. [What the numbers mean](meanings.md) has definitions and queries.
 """
 _PROCESS = """\
 ## `process_*`
@@ -25,10 +23,11 @@ def markdown() -> str:
     lines = [_INTRODUCTION]
     for group in GROUPS:
         lines += [f"## `{group.prefix}*`", "", group.note, ""]
-        lines += ["| Metric | Type | Labels | Meaning |", "|---|---|---|---|"]
+        lines += ["| Metric | Meaning |", "|---|---|"]
         for metric in group.metrics:
-            name, labels = group.prefix + metric.name, ", ".join(group.labels + metric.labels)
-            lines.append(f"| `{name}` | {metric.kind} | {labels} | {metric.help} |")
+            labels = ",".join(group.labels + metric.labels)
+            series = group.prefix + metric.name + (f"{{{labels}}}" if labels else "")
+            lines.append(f"| `{series}` | {metric.help} |")
         lines.append("")
     return "\n".join([*lines, _PROCESS])
 
