@@ -40,7 +40,11 @@ def _build_parser() -> argparse.ArgumentParser:
         module = importlib.import_module(f"perfd.cli.{name}")
         # No abbreviations: a later flag could make one ambiguous.
         command = commands.add_parser(
-            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+            name,
+            help=module.__doc__,
+            description=module.__doc__,
+            formatter_class=parser.formatter_class,  # keeps the lines of an epilog
+            allow_abbrev=False,
         )
         module.configure(command)
         command.set_defaults(main=module.main)
