@@ -15,6 +15,7 @@ _EXAMPLE = "team=vision,project=x"
 
 
 def prometheus_name(key: str) -> str:
+    """Return the label on `perfd_run_labels` for a key: "cost-center" is "label_cost_center"."""
     return "label_" + re.sub(r"[^A-Za-z0-9_]", "_", key)
 
 

@@ -1,4 +1,8 @@
-"""Measures a peak by timing large matmuls. `torch` is an argument: nothing here imports it."""
+"""Measures a peak by timing large matmuls. `torch` is an argument: nothing here imports it.
+
+The matrices double in size until one product takes 10 ms, the side is 16,384, or half of the free
+memory would not hold them. After a warm-up, the result is the rate of the fastest round of 0.1 s.
+"""
 
 import contextlib
 import math

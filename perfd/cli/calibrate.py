@@ -13,9 +13,24 @@ from perfd.cli._messages import CommandError, say
 from perfd.protocol import Precision
 
 _BAR_WIDTH = 30
+_EPILOG = """\
+Run this on an idle device, in the environment where you train:
+
+  perfd calibrate > peaks.toml
+  perfd serve --peaks peaks.toml
+
+The result is the rate of the fastest 0.1 s of large, random matmuls. A power
+cap may not sustain that rate. On a data-centre GPU it is still below the
+datasheet's peak, so the MFU is higher than published ones. fp4 cannot be
+measured. On a CPU, use as many threads as one rank has.
+
+If a precision fails, the command says why, and prints the others. It exits
+with 1 if nothing was measured, or if a precision that you named has failed.
+"""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _EPILOG
     add = parser.add_argument
     add(
         "--device",

@@ -15,24 +15,46 @@ class Client:
 
     If an argument is None, perfd uses the variable PERFD_<NAME>, or else the default.
 
+    Give every rank the same arguments. If `scope` or `shared_by` differs between ranks, the run has
+    no rates. To allow different values of `shared_by`, set scope="rank" on all ranks.
+
     Args:
         run: The run's name. Default: the script's name and the launcher's job id.
-        url: The daemon's URL. Default: http://127.0.0.1:9473.
+        url: The daemon's URL. Proxy variables are ignored. Default: http://127.0.0.1:9473.
         shared_by: The number of ranks that report the same work, as with tensor, pipeline or
             context parallelism. Default: 1.
         scope: "rank" if the counts are this rank's, "job" if they are the whole job's.
         reporting_rank: The rank that reports under scope="job". -1 is the last rank. Default: 0.
         cumulative: True if the counts are running totals, and not the work since the last call.
-        devices: The number of devices that each process drives. Default: 1.
+            The first call, and any call whose totals have fallen, only sets a starting point.
+        devices: The number of devices that each process drives. GPUs that are only visible do not
+            count. Default: 1.
         device_name: The device's name, to look up its peak. Default: from torch or the driver.
-        precision: The precision whose peak the FLOP/s are divided by. Default: bf16, or fp16 on
-            devices without bf16.
+        precision: The precision whose peak the FLOP/s are divided by: fp32, tf32, fp16, bf16, fp8,
+            fp4 or a torch dtype. Default: bf16, or fp16 on devices without bf16.
         peak_tflops: Dense TFLOP/s of one device, in place of the daemon's tables. "measure"
-            times matmuls on this rank's device now, for about 3 seconds.
+            times matmuls on this rank's device now, for about 3 seconds. See below.
         total_steps: The step at which the run ends, for its ETA.
-        warmup_steps: The number of first steps that every rate leaves out. Default: 1.
-        attention: A label for the attention convention that `flops` follows.
-        labels: Who owns the run, such as {"team": "vision"}. PERFD_LABELS adds to these.
+        warmup_steps: The number of first steps that every rate leaves out. With 0, the clock starts
+            at this call, and the time up to the first report is the host's. Without this call or
+            `init`, 0 acts as 1. Default: 1.
+        attention: A label for the attention convention that `flops` follows, such as "causal" or
+            "full". If counts from `perfd.flops` have the other of these two, theirs wins.
+        labels: Who owns the run, such as {"team": "vision"}. PERFD_LABELS adds to these. They
+            replace any label with the same key, from the variable or from perfd. A key has at most
+            64 characters, and a value 256. In the variable, a value cannot hold a comma, and needs
+            quotes if it holds = or #.
+
+    Measuring the peak:
+        Import torch first, and set CUDA_VISIBLE_DEVICES and the allocator's options, because this
+        initialises the device. perfd frees the memory, but `max_memory_allocated` includes it.
+
+        perfd measures the current device if that is not the first, or if it holds tensors.
+        Otherwise it measures the local rank's. With no local rank, as under `mp.spawn`, call
+        `set_device` first. For the CPU of a GPU machine, pass device_name="cpu".
+
+        It measures at `precision`, whose default on a CPU is then fp32. It does so once in each
+        process. If that fails, perfd logs why, and looks up the peak as usual.
 
     Raises:
         TypeError, ValueError: An argument is wrong. No method raises after that.

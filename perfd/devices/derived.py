@@ -47,7 +47,12 @@ class Deriver:
         return gpu
 
     def _flops_utilization(self, gpu: Gpu, past: _Past | None) -> float | None:
-        """Tensor activity covers the time since the last poll, and the clock is of this moment."""
+        """Estimate the HFU, as tensor activity x SM clock / the clock of the datasheet's peak.
+
+        That clock is from the peak table, or else it is the GPU's maximum. The estimate includes
+        padding, recomputation and partly filled tiles, and misses work outside the tensor cores.
+        Tensor activity covers the time since the last poll, so this uses the mean SM clock.
+        """
         active, clock = map(gpu.readings.get, ("tensor_active_ratio", "sm_clock_hertz"))
         peaks = self._table.get(name_key(gpu.name))
         rated = peaks and peaks.clock_megahertz and peaks.clock_megahertz * 1e6

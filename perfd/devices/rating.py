@@ -1,4 +1,12 @@
-"""Works out which device a rank runs on, and the peak that its FLOPs are divided by."""
+"""Works out which device a rank runs on, and the peak that its FLOPs are divided by.
+
+If the trainer gives no name, a daemon on the same machine names the device. For that, it must know
+the rank's GPU by UUID, or all its GPUs must be one model. A process on different GPU models gets
+the sum of their peaks, if each one's name is known.
+
+A MIG slice gets its share of the GPU's SMs, such as 60/132 for an H100's 3g.40gb. An entry with the
+slice's whole name in the --peaks file overrides that.
+"""
 
 import functools
 import json

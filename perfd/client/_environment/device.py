@@ -1,4 +1,12 @@
-"""Finds the device that this process trains on, without initialising it or waiting for it."""
+"""Finds the device that this process trains on, without initialising it or waiting for it.
+
+With torch, it is the GPU that holds most of the process's memory. It is the CPU while no GPU holds
+any, so a CPU job on a GPU node gets no GPU's peak. With a pluggable allocator, or on XPU, NPU and
+HPU, it is the current device.
+
+The UUID comes from torch 2.5 or later, or else from the CUDA driver, or else from
+CUDA_VISIBLE_DEVICES. Without torch, only that variable is read, and an empty one means the CPU.
+"""
 
 import sys
 from dataclasses import dataclass, field
@@ -59,7 +67,10 @@ def find_device(rank_info: RankInfo, count: int, environ: Environ) -> Device:
 
 
 def allocator_bytes(device: Device) -> dict[str, float]:
-    """Read the figures of torch's allocator. This takes its lock, and leaves the device alone."""
+    """Read the figures of torch's allocator, summed over the rank's devices.
+
+    This takes the allocator's lock, and leaves the device alone. It never resets the peak.
+    """
     if device.backend is None:
         return {}
     stats = [device.backend.memory_stats(index) for index in device.indices]

@@ -1,4 +1,19 @@
-"""Makes the default run name. It is the same on all ranks of a job, and differs between jobs."""
+"""Makes the default run name. It is the same on all ranks of a job, and differs between jobs.
+
+It is the script's name, plus the first of these that applies:
+
+    Launch                                    Example             Stays the same for
+    Slurm: the job, and a step other than 0   train-4711.2        requeues
+      one launcher on one node: also a hash   train-4711-9f3c     requeues
+        of the arguments
+      Ray workers on one node: also a hash    worker-4711-07b2    only this launch
+        of the master's address
+    torchrun with --rdzv-id                   train-llama         every launch with that id
+    Open MPI, or one node: a hash             train-05cee7ba      torchrun's own restarts
+    Several nodes: the master's address       train-node1:29500   every launch at that address
+
+`identify` adds "-2" to the name of a process's second unnamed run.
+"""
 
 import os
 import re

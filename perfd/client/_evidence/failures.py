@@ -1,4 +1,9 @@
-"""Describes the exception that ends a process."""
+"""Describes the exception that ends a process.
+
+An exception is a peer's fault if it says that a collective has lost a rank or has timed out. Any
+other exception is the rank's own. Newer Pythons drop the exception of a `multiprocessing` worker,
+so its failure has no text.
+"""
 
 import re
 import traceback

@@ -2,6 +2,11 @@
 
 On an accelerator the host only queues work, so it may be seconds ahead. Each call therefore puts
 an event into the device's queue. A later call reads the event, after the device has passed it.
+So rates are at least one call behind. The step and the totals do not wait for events.
+
+No event is recorded during graph capture, or on a thread that does not report. Such a report or
+pause gets the host's time. Such a wait for data is left out, and so is that step's `compute()`.
+If one process uses several devices, the events are on the one with the most memory in use.
 """
 
 import threading

@@ -2,6 +2,9 @@
 
 `torch.compile` often compiles again in the second step, when shapes first change. Only the steps
 that follow can tell such a step from an ordinary long one.
+
+Adding that step to warm-up corrects the rates and the goodput. It does not correct the FLOPs
+counters, which must never fall. For later compilations, the user must raise `warmup_steps`.
 """
 
 from typing import NamedTuple

@@ -1,4 +1,15 @@
-"""Notes when the trainer enters and leaves each phase of a step. This runs on the hot path."""
+"""Notes when the trainer enters and leaves each phase of a step. This runs on the hot path.
+
+Each change of phase costs an event on an accelerator, so after the first steps perfd samples:
+
+- Waits for data, compilations and named phases are timed in every step.
+- The passes, the optimizer and the collectives outside them are timed in every step on a CPU. On an
+  accelerator they get 0.2% of the time. That covers all steps if a micro-batch takes 50 ms or more.
+- The waits inside a pass or the optimizer get 0.03%. Under DDP, that covers all steps of about
+  0.1 s or more. Under FSDP with 32 layers and steps of a second, it covers about one in ten.
+
+`slow_device`, and the line between `communication` and `waiting`, use only the sampled steps.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -131,7 +131,8 @@ class PhaseTimer:
         """Return how long the device stood idle during the collections.
 
         A collection gets no events. Where a phase gives the device work, the collection costs only
-        what the phase took beyond its usual time.
+        what the phase took beyond its usual time. If every step has a long collection in the same
+        phase, there is no usual time, and the phase keeps the collection's time.
         """
         idle, usual = {}, dict(self._usual)
         for key, taken in seconds.items():

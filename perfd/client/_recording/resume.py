@@ -1,4 +1,8 @@
-"""Carries a rank's totals across restarts, by joining a loaded state to this process's work."""
+"""Carries a rank's totals across restarts, by joining a loaded state to this process's work.
+
+If a process goes on without a state and then saves one, the next attempt's totals and goodput
+count from that process's start.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -26,7 +26,8 @@ class SampledSteps(NamedTuple):
 
         A part that took far longer than usual has had something unusual in it. So only its usual
         time is divided. The excess is garbage collection as far as the host had any. Beyond that,
-        it is a wait if the part is a pass that has waits, and else the part's own.
+        it is a wait if the part is a pass that has waits, and else the part's own. So in a step
+        whose passes were not timed, an unusual wait for a peer counts as `rest`.
         """
 
         def part_of(key: Key) -> tuple[str, str]:

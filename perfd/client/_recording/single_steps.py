@@ -1,4 +1,7 @@
-"""Keeps the times of a rank's latest single steps, which the daemon compares between ranks."""
+"""Keeps the times of a rank's latest single steps, which the daemon compares between ranks.
+
+At the default interval, it keeps up to about four steps a second. All ranks keep the same ones.
+"""
 
 from typing import NamedTuple
 

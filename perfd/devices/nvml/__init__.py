@@ -33,8 +33,10 @@ class NvmlError(Exception):
 class Nvml:
     """Initialises once, and again only after NVML as a whole has failed.
 
-    Without `everything`, it reads only the GPUs' identity, energy and throttling. `clock` decides
-    when the error counters are due.
+    Without `everything`, it reads only the GPUs' identity, energy and throttling. It then
+    leaves GPM and Xid events to another exporter. `clock` decides when the error counters are due.
+
+    A poll of 8 GPUs with GPM and without MIG makes 129 calls, or 169 with the error counters.
     """
 
     def __init__(

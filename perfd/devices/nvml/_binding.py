@@ -2,6 +2,9 @@
 
 Several PyPI packages install that module. `pynvml` 11 hides the one from nvidia-ml-py, and
 `nvidia-ml-py3` overwrites it.
+
+nvidia-ml-py before 12.570 and `pynvml` 11.5 lack the temperature margin. `pynvml` 11.0 to 11.4 also
+lack GPM and reserved memory. `nvidia-ml-py3` lacks everything in `_NEEDED_FOR`.
 """
 
 import pynvml

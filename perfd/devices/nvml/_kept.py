@@ -17,6 +17,8 @@ class Kept:
 
     A constant is asked for until the driver gives it. Error counters are read in each period, and
     one that then fails is dropped. Without `everything`, only the GPU's identity is read.
+    All is read again when the GPU comes back, its MIG mode or the number of GPUs changes, or NVML
+    restarts.
     """
 
     def __init__(self, *, everything: bool) -> None:
