@@ -1,4 +1,9 @@
-"""The simulation's past, scraped into a file for Prometheus to backfill."""
+"""The simulation's past, scraped into a file for Prometheus to backfill.
+
+A backfill cannot mark the end of a series. So Prometheus shows each series for another
+--query.lookback-delta, which is five minutes by default. A backfill also has no recorded series
+and no alerts.
+"""
 
 import math
 from collections.abc import Iterator
