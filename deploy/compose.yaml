@@ -2,6 +2,28 @@
 #
 #   docker compose up                       on a Linux machine with NVIDIA GPUs
 #   docker compose --profile simulate up    on any machine, with a simulated cluster
+#
+# End one profile with `down` before you start the other. The simulate profile first takes about
+# half a minute to make two hours of history. Its alerts are real, and go to the same Alertmanager.
+#
+# Only this machine can reach Grafana, Prometheus and Alertmanager. From another machine, use
+# `ssh -L 3000:localhost:3000`. To edit in Grafana, log in as `admin` with the password `admin`.
+# A firewall must let Docker's networks reach the host's port 9473.
+#
+# To add nodes, run perfd's image on each, and list them in prometheus/nodes/nodes.yaml.
+# To list the daemon's records, run `docker compose exec perfd perfd runs`.
+#
+# Set these variables in your shell, or in .env beside this file. Their defaults are below.
+#
+#   GRAFANA_PORT, PROMETHEUS_PORT, ALERTMANAGER_PORT
+#                         The links in alerts always have port 3000.
+#   GRAFANA_IMAGE, PROMETHEUS_IMAGE, ALERTMANAGER_IMAGE
+#   ALERTMANAGER_CONFIG   Your copy of ../grafana/alertmanager/perfd.yaml, with its receiver filled
+#                         in. A relative path starts at this folder.
+#   GRAFANA_DASHBOARDS    After an upgrade, `dashboards` also shows the time before the upgrade.
+#   PERFD_MAX_MEMORY      The daemon refuses new ranks to stay under this.
+#   PERFD_TOKEN, PERFD_ALLOW_FROM
+#                         For the daemon. With a token, trainers on this machine need it too.
 name: perfd
 
 x-perfd: &perfd

@@ -1,5 +1,7 @@
 # perfd inside the trainer's pod. Use this if you are not allowed to run a DaemonSet.
 # The two containers share loopback, so there is no URL or token to set.
+# But under Istio, every inbound connection comes from loopback, so give both containers a PERFD_TOKEN.
+# Under NVIDIA's runtime, this daemon sees all of its node's GPUs. The dashboards count each GPU once.
 # This needs Kubernetes 1.29 or later.
 apiVersion: v1
 kind: Pod

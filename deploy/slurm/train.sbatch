@@ -4,11 +4,23 @@
 #   sbatch train.sbatch train.py [ARGUMENTS]
 #
 # If the nodes already run perfd, a job needs only PERFD_RUN, `cpus` and the last srun.
+#
+# It starts one rank for each GPU, unless you set RANKS_PER_NODE.
+# While the job runs, it lists its daemons in $TARGETS_FOLDER, or in ~/perfd-targets. Add this to a
+# Prometheus that can read that folder:
+#
+#   - job_name: perfd
+#     scrape_interval: 15s
+#     file_sd_configs: [{ files: [/home/USER/perfd-targets/*.yaml] }]
+#
+# The dashboards show each daemon as a node, named by host and port. If Slurm confines GPUs, a daemon
+# sees only those of its job.
 #SBATCH --job-name=train
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 # A node's one task is torchrun with all of its ranks and their loaders: here, 4 CPUs for each GPU.
+# Without this request, they would share one CPU. Change it with `sbatch --cpus-per-task`.
 #SBATCH --cpus-per-task=32
 set -u
 
@@ -19,6 +31,8 @@ cpus=--cpus-per-task=$SLURM_CPUS_PER_TASK      # Slurm 22.05 and 23.02 do not pa
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 
 # After a cancel, the daemons stay for a last scrape. Slurm kills them after KillWait (30 s).
+# A trainer that needs over 10 s to stop may miss that scrape, which raises PerfdRunDown. A daemon
+# that runs outside the job has no such limit.
 srun --overlap "$cpus" perfd serve --listen "0.0.0.0:$port" --linger 25 --max-memory 512Mi &
 
 # Prometheus finds the daemons through file_sd_configs on this folder.
@@ -37,5 +51,6 @@ srun --overlap "$cpus" perfd run --no-forward-signals -- \
 status=$?
 
 # Wait until Prometheus has scraped how the run ended. A run that disappears raises an alert.
+# With the daemons' --linger, the job stays for 45 s.
 sleep 20
 exit $status

@@ -15,7 +15,10 @@ _WHOLE_RATIO, _LAG_SECONDS = 0.95, 30.0  # of the longest record, and less than 
 
 
 def state_of(record: Json, now: float) -> str:
-    """Return the run's state, or DID_NOT_END if nothing keeps its record up to date any more."""
+    """Return the run's state, or DID_NOT_END if nothing keeps its record up to date any more.
+
+    On the writer's host, a reader sees that at once. On another host, it takes two minutes.
+    """
     state: str = record["summary"]["state"] if record["summary"] else "starting"
     if record["exit_code"] is not None and state not in (*ENDED, "silent"):
         return "failed" if record["exit_code"] else "exited"

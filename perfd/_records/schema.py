@@ -1,6 +1,8 @@
 """Defines the stored formats: a record, and the summary of `perfd run`.
 
 Within a version, keys are only added. So each key that a released file lacks has a default.
+Both files also have `version`. Times are Unix seconds, and an unknown figure is null.
+docs/run.md groups the keys of `Run` by subject.
 """
 
 from typing import Annotated
@@ -76,7 +78,7 @@ class Run(_Model):
 
     run: str
     state: str
-    complete: bool = True
+    complete: bool = True  # false if a rank sent no last snapshot: its last seconds may be missing
     simulated: bool | None = None
     labels: dict[str, str] = {}
     step: Count | None
@@ -95,10 +97,10 @@ class Run(_Model):
     phase_ratio: Shares | None = None
     unused_ratio: Shares | None = None
     losses: list[Loss] = []
-    seconds: float = Field(le=1e12)
-    energy_joules: Amount | None = None
+    seconds: float = Field(le=1e12)  # that the rates cover
+    energy_joules: Amount | None = None  # of this node's GPUs
     tokens_per_joule: Amount | None = None
-    processed_tokens: Count | None = None
+    processed_tokens: Count | None = None  # of this launch alone, with its redone steps
     trained_tokens: Count | None = None
     trained_flops: Amount | None = None
     trained_estimated: bool = False
@@ -109,7 +111,7 @@ class Run(_Model):
     device_hours: Amount | None = None
     device: str
     precision: str
-    attention: str | None = None
+    attention: str | None = None  # empty if the trainer named no convention
     peak_source: str
     flops_source: str | None = None
     device_peak_flops_per_second: Amount | None
@@ -118,10 +120,10 @@ class Run(_Model):
     restarts: Count = 0
     redone_steps: Count | None = None
     compared_ranks: Count | None = None
-    findings: list[Finding] = []
-    earlier_findings: list[Finding] = []
-    evidence: Evidence | None = None
-    absent: dict[str, str] = {}
+    findings: list[Finding] = []  # that held at the end
+    earlier_findings: list[Finding] = []  # the last 16 that had cleared
+    evidence: Evidence | None = None  # of the latest hang or crash
+    absent: dict[str, str] = {}  # why a figure is null, by its key
 
 
 class Summary(_Model):
@@ -131,17 +133,27 @@ class Summary(_Model):
 
 
 class Point(_Model):
+    """The mean rates of the interval that begins at `time`."""
+
     time: Time
     mfu_ratio: Amount | None
     tokens_per_second: Amount | None
 
 
 class History(_Model):
+    """Up to 512 points, whose interval grows with the run. An older daemon gives no points."""
+
     interval_seconds: int = Field(ge=1, le=10**10)
     points: list[Point]
 
 
 class Event(_Model):
+    """Something that happened to the run. It has an `end_time` if it lasted.
+
+    `kind` is that of a finding, or `recording`, `stage`, `pause`, `stall`, `silent`, `failed` or
+    `restart`. A report adds events of the kinds `start` and `end`.
+    """
+
     time: Time
     end_time: Time | None
     kind: str
@@ -151,6 +163,8 @@ class Event(_Model):
 
 
 class Rank(_Model):
+    """A row in the table of ranks. Its time per FLOP is the latest that was known."""
+
     rank: Count
     pipeline_stage: Count | None = None
     host: str
@@ -164,22 +178,32 @@ class Rank(_Model):
 
 
 class Record(_Model):
+    """One launch of one run.
+
+    Under `perfd run`, it covers the command from its start to its end, also if nothing reports.
+    A daemon's record goes from the start of the run's first process to its last snapshot. A restart
+    after a crash continues it. A new one begins after the run has finished, exited, been cancelled
+    or expired.
+    """
+
     id: str
     perfd_version: str
-    host: str
+    host: str  # with `pid`, the process that wrote the record
     pid: int = Field(ge=1, lt=2**31)
-    command: list[str] | None
+    command: list[str] | None  # null in a daemon's record
     start_time: Time
-    update_time: Time
-    end_time: Time | None
+    update_time: Time  # of the latest save
+    end_time: Time | None  # null until the end
+    # False if the run goes on, if perfd was killed, or if the run went silent with no exit code.
     ended: bool
-    exit_code: int | None
-    summary: Run | None
-    rank_hosts: list[str]
-    reporting_ranks: list[tuple[Count, Count]]
-    dropped_counts: bool
+    exit_code: int | None  # null in a daemon's record
+    summary: Run | None  # null until a run reports
+    # These three are for merging the records of several nodes.
+    rank_hosts: list[str]  # up to 64
+    reporting_ranks: list[tuple[Count, Count]]  # pairs of a first and a last rank
+    dropped_counts: bool  # whether a rank dropped a bad count
     history: History
-    events: list[Event]
+    events: list[Event]  # up to 200
     omitted_events: Count
-    ranks: list[Rank]
+    ranks: list[Rank]  # the worst 1,024
     omitted_ranks: Count

@@ -1,4 +1,9 @@
-"""Takes secrets out of a command line, so that a record can be attached to a ticket."""
+"""Takes secrets out of a command line, so that a record can be attached to a ticket.
+
+It also hides the same values in an exception's message, in a record and in a summary. It cannot
+recognise a secret without a telling name or form, as in `-p hunter2`. A daemon does not know the
+command, so it hides only the keys with a known prefix.
+"""
 
 import os
 import re

@@ -40,8 +40,8 @@ def add_flags(
     """Add a flag for each setting, except for those in `without`."""
     group = parser.add_argument_group(
         title,
-        "You can also set each of these with a variable PERFD_<FLAG>, such as PERFD_STALL_AFTER. A "
-        "flag overrides its variable.",
+        "You can also set each of these with a variable PERFD_<FLAG>, such as\n"
+        "PERFD_STALL_AFTER. A flag overrides its variable.",
     )
     for setting in (each for each in fields(Settings) if each.name not in without):
         default = shown_defaults.get(setting.name, setting.default)

@@ -11,7 +11,10 @@ from perfd.cli._messages import CommandError, say, show
 
 
 class SummaryFile:
-    """Removes an earlier summary at once, because this launch may be killed before it writes."""
+    """Removes an earlier summary at once, because this launch may be killed before it writes.
+
+    Only an unknown flag or a wrong output path stops `perfd run` before that removal.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -18,6 +18,21 @@ from perfd.cli._words import clock, duration, figure, or_dash
 
 _SIDES = ("baseline", "candidate")
 _ROUNDING = 1e-9
+_EPILOG = """\
+Give one name twice to compare its latest launch with the one before. A file
+must hold one run.
+
+The points of the causes sum to the change of MFU. They come from each cause's
+time per FLOP, not from its share: when one cause grows, all other shares
+shrink. Time inside the steps is divided only if both runs have phases.
+
+perfd does not compare MFUs that differ in the peak, the attention convention
+or the source of the FLOPs. It still compares the other figures. If only one
+run names a convention, perfd compares the MFUs and adds a note. A measured
+peak differs each time, so give both runs the same --peaks file or
+PERFD_PEAK_TFLOPS.
+
+--max-drop also fails if the candidate did not end. A cancelled one may pass."""
 
 
 def _tflops(flops_per_second: float) -> str:
@@ -43,6 +58,7 @@ _SETTINGS: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _EPILOG
     add = parser.add_argument
     for side in _SIDES:
         help = f"the {side} run: its name or id, or a record file or summary file"

@@ -14,8 +14,40 @@ from perfd.cli._stored import Store, add_folder_flag
 from perfd.protocol import printable
 from perfd.server._page_files import standalone_report
 
+_EPILOG = """\
+A run's name means its latest launch. A summary from any version of perfd works
+too, but it has no times and no history, and perfd cannot merge it with other
+files. The exit code is 2 if a file is damaged, or is from a newer perfd.
+
+The chart shows work at the time when it was done, to within about 10 s. A
+finding's event begins when perfd raised it, which may be after its fault did.
+--html has every stored rank and the whole stacks. If a viewer blocks scripts,
+that file shows the report as text.
+
+Cost:
+  The causes sum to the cost. `startup` is start-up, restarts and shutdown.
+  The other causes divide the time after warm-up by their shares of the peak,
+  or by their shares of the time if the run has no MFU. A loss is the part of
+  a cause that you could save. The cost per million tokens includes redone
+  steps, and leaves out the tokens of a loaded state. perfd stores no price.
+
+Several nodes:
+  perfd counts each rank once, also if two records have it. The tokens are
+  exact if the records have every rank, and the run ended without a restart.
+  A record that missed over 5% of the launch, as on a lost node, adds only its
+  events, its history and its evidence.
+
+JSON:
+  The totals are over all runs. They are null if a summary has the same run
+  name as another file, because both may be of one launch. Each run also has
+  files, hosts, state, update_time, wall_seconds, omitted_events, omitted_ranks
+  and notes, which say what limits its figures. Its `run` is null if the
+  command never reported. Each of its causes has cause, peak_ratio,
+  device_hours and cost. Each of its losses has a cost too."""
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _EPILOG
     add = parser.add_argument
     add(
         "runs",

@@ -30,9 +30,39 @@ _TIMEOUT_SECONDS = 3.0
 _FOREVER_SECONDS = 1e9
 _OWN_SETTINGS = ("token", "read_token", "records")  # these also apply beside a running daemon
 _BOOT_FOLDER = str(Path(__file__).absolute().parents[1] / "integrations/_boot")
+_EPILOG = """\
+The daemon:
+  perfd uses the daemon at PERFD_URL, or at http://127.0.0.1:9473. A private
+  daemon uses plain HTTP, and stops with the command. The command gets
+  PERFD_URL, PERFD_TAG, any tokens, and a folder on PYTHONPATH. The summary
+  covers the runs that have this tag. It misses a trainer that reports to
+  another daemon with init(url=...).
+
+The summary:
+  loss      the three largest avoidable losses of 2% or more
+  note      a finding that held at the end, or why a figure is unknown
+  earlier   a finding that had cleared (perfd keeps the last 16)
+  evidence  the stacks or exceptions of the latest hang or crash
+  Shares below 0.05% are left out.
+
+Signals:
+  perfd forwards SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2 and
+  SIGALRM, and waits for the command to end. Add --no-forward-signals if the
+  sender signals every process: scancel, systemd's default KillMode, or
+  `kill -- -PGID`. perfd still records the cancel. Do not add it under Docker
+  or Kubernetes, or for `kill PID`: the command would never get the signal.
+  Ctrl-C and Ctrl-\\ in a terminal reach the command once, without the flag.
+
+Exit code:
+  The command's own, or 128 + N if signal N killed it. A later problem with
+  the summary, the log or the record does not change that code. Otherwise:
+  2         a flag is wrong or a file is not writable. Nothing was started
+  3         the command exited with 0, and --min-mfu failed for any run
+  126, 127  the command cannot be run, or was not found"""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _EPILOG
     parser.usage = "perfd run [options] [settings] -- COMMAND..."
     parser.add_argument(
         "--summary", metavar="FILE", help="also write the summary to this file, as JSON"
@@ -41,14 +71,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--log",
         metavar="FILE",
         help="append one JSON line for each live run to this file, every PERFD_INTERVAL seconds (2 "
-        "by default)",
+        "by default). A run without live ranks gets a line only when it changes. A line's rates "
+        "are the live ones, and its `overall` has the others",
     )
     records = parser.add_mutually_exclusive_group()
     records.add_argument(
         "--records",
         metavar="DIR",
         help="save the run's record in this folder (default: PERFD_RECORDS, or "
-        "~/.local/state/perfd/runs)",
+        "$XDG_STATE_HOME/perfd/runs, or ~/.local/state/perfd/runs)",
     )
     records.add_argument(
         "--no-records", action="store_true", help="do not save a record of the run"

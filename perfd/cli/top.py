@@ -15,9 +15,38 @@ from perfd.cli._daemons import Daemons
 
 JSON_VERSION = 1
 _ROWS = 8
+_EPILOG = """\
+The screen (press q to quit):
+  A run     its live rates, and two minutes of MFU on a scale from 0. A run
+            that has ended shows its overall rates
+  The bar   the breakdown of the peak since warm-up
+  Unused    the largest causes of the unused peak
+  Step      the largest phases of a step
+  Ranks     the worst first. s/FLOP is the rank's time per FLOP, divided by
+            the median rank's. Data and Comm are the shares of a step in which
+            it waits for data, and for other ranks
+  GPUs      broken ones first, then those that are throttled or held idle. A
+            hardware Xid counts for 15 minutes
+  !  a finding or a stall              ?  why a figure is absent or scaled
+  >  the frames of a hang or a crash   -  unknown   ~  a shortened name
+
+Several daemons:
+  The first daemon's settings apply. The findings slowdown and stage_slowdown
+  come from single daemons. After processes have expired, the overall rates
+  are the estimate of the daemon that has known the run longest. So are the
+  totals, unless saved states were loaded.
+
+--json prints version (1), time, simulated, only (the value of --run), and
+daemons, each with url, problem and nvml_problem. It also has runs, history,
+gpus and expired_evidence as in /api/v1/runs, the worst first. Each GPU and
+each piece of expired evidence names its daemon.
+
+If it prints once, it exits with 1 when a daemon does not answer within 3 s.
+A wrong argument gives 2."""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _EPILOG
     add = parser.add_argument
     add(
         "urls",

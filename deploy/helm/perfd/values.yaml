@@ -1,6 +1,10 @@
 # The chart runs one perfd daemon on each node, as a DaemonSet. Only image.repository is required.
 # The files values-*.yaml beside this one have the settings for the GPU Operator, GKE and
-# Bottlerocket.
+# Bottlerocket. They follow each platform's documentation and source.
+# This folder holds its own rules and dashboards, so you can copy it anywhere.
+#
+# `helm upgrade --reuse-values` hides the defaults of values that your installed chart did not have.
+# If you then set a security context, give all of its fields. Or use --reset-then-reuse-values.
 
 image:
   # Required. Build the image from perfd's Dockerfile, push it, and name its repository here.
@@ -33,7 +37,7 @@ token:
   # copies its Secret to each of these. The namespaces must exist.
   namespaces: []
 
-# A second token, which allows only reading.
+# A second token, which allows only reading. Trainers do not need it.
 readToken:
   # Require a token for /metrics and the API. The daemon accepts the read token or the trainers'
   # token. The chart's PodMonitor sends the read token.
@@ -45,11 +49,16 @@ readToken:
   # With `helm template` or Argo CD, set this value or existingSecret.
   value: ""
 
+# With TLS, trainers need https:// in PERFD_URL, and must trust the certificate. They connect to their
+# own node, and all nodes share one certificate. So it must list every node's IP address. If your
+# nodes' names resolve, a wildcard name also works: put spec.nodeName in PERFD_URL.
+# When you renew the certificate in the Secret, the daemons use it without a restart.
 tls:
   # The name of your own Secret, with the keys tls.crt and tls.key. If you set this, the daemon
   # serves only HTTPS.
   existingSecret: ""
-  # A DNS name in that certificate. Prometheus checks this name, and trusts the Secret's ca.crt.
+  # A DNS name in that certificate. Prometheus connects to each pod's IP address, so it checks this
+  # name instead. It trusts the Secret's ca.crt.
   # With TLS, the PodMonitor needs either this value or podMonitor.tlsConfig.
   serverName: ""
 
