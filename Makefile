@@ -1,3 +1,4 @@
+# The interpreter for the virtual environment. `lint` and `dashboards` need Python 3.11 or later.
 PYTHON ?= python3
 VENV ?= .venv
 # The torch to install, such as TORCH='torch==2.13.0'. Options for pip may follow it.
@@ -34,6 +35,8 @@ demo: $(VENV)/demo-installed
 	  '  perfd compare demo demo' \
 	  'Then try your own script: see docs/getting-started.md.'
 
+# Every test that needs no GPU, container engine or environment of its own. Some need a package
+# index, or programs that .ci/run lists. If Prometheus is missing, apt unpacks it into $(VENV).
 test: $(VENV)/installed $(if $(shell command -v npm),$(WEB)/node_modules/.package-lock.json)
 	@sh tests/support/get-prometheus.sh $(BIN)
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile \
@@ -42,6 +45,8 @@ test: $(VENV)/installed $(if $(shell command -v npm),$(WEB)/node_modules/.packag
 test-gpu: $(VENV)/installed
 	$(BIN)/pytest tests/gpu
 
+# ENGINE is the container engine's command. By default, it is the first of docker and podman that
+# answers. BASE is the base image. BUILD_FLAGS and RUN_FLAGS go to the engine's `build` and `run`.
 test-image: $(VENV)/installed
 	$(BIN)/pytest tests/image
 
@@ -49,10 +54,12 @@ ENVIRONMENTS := $(basename $(notdir $(wildcard tests/trainers/requirements/*.txt
 test-trainers: $(VENV)/installed $(ENVIRONMENTS:%=$(TRAINERS)/%/installed)
 	TRAINERS=$(abspath $(TRAINERS)) $(BIN)/pytest tests/trainers
 
+# About half an hour. `python -m tests.sweep t5 vit` checks only those types.
 sweep: $(VENV)/installed
 	$(BIN)/python -m tests.sweep
 
 # Every benchmark runs, and the status says whether any has missed a target.
+# BENCHMARKS='client daemon' picks some. They need Linux, gcc and Pushgateway.
 BENCHMARKS ?= training_step client daemon growth fleet flops_batch trainer_callback plain_loop \
   phases
 bench: $(VENV)/installed
@@ -63,6 +70,7 @@ bench: $(VENV)/installed
 	@status=0; for each in $(BENCHMARKS); do \
 	  $(BIN)/python -m benchmarks.$$each || status=1; done; exit $$status
 
+# About 55 CPU-minutes.
 bench-findings: $(VENV)/installed
 	$(BIN)/python -m benchmarks.findings
 
@@ -89,12 +97,14 @@ chart-files:
 	mkdir $(CHART)/grafana
 	cp -R grafana/dashboards grafana/dashboards-with-rules grafana/rules $(CHART)/grafana
 
+# The pictures of the dashboards. It needs npm and Chromium.
 preview: dashboards
 	@sh tests/support/get-prometheus.sh $(BIN)
 	cd $(WEB) && npm install --no-audit --no-fund
 	$(BIN)/python -m tests.grafana.preview build/preview
 	cp build/preview/fleet.png build/preview/run.png docs/images
 
+# The pictures of the page and of `perfd top`. It needs Chromium.
 screenshots: $(VENV)/installed
 	$(BIN)/python -m tests.cli.screenshots docs/images
 

@@ -1,4 +1,16 @@
-"""What the client costs a trainer, beside other ways to report a step, its tokens and its FLOPs."""
+"""What the client costs a trainer, beside other ways to report a step, its tokens and its FLOPs.
+
+Each figure is the mean CPU time of the calling thread. The calls are a second apart, so the caches
+are cold. The cases take turns, and send to a receiver on loopback. report() is compared with
+prometheus_client over 48 calls, and with the other libraries over 16.
+
+docs/performance.md has the machine and the main figures, which are with torch imported. Others:
+
+- In a tight loop, report() takes 29 µs with the background thread, and prometheus_client 2.2 µs.
+- Among the other libraries, report() with pause() and compute() takes 150 µs.
+- In 9 new interpreters, the slowest first report() takes 4.1 ms.
+- `import prometheus_client` takes 68 ms.
+"""
 
 import contextlib
 import http.server

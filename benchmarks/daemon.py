@@ -1,4 +1,21 @@
-"""A real `perfd serve` under simulated ranks: as a sidecar, for a large run, beside Pushgateway."""
+"""A real `perfd serve` under simulated ranks: as a sidecar, for a large run, beside Pushgateway.
+
+The daemon has no --records. Each rank has its own connection, and sends a snapshot with every kind
+of timing but phases. The scraper asks for OpenMetrics with gzip. CPU time is taken over one minute,
+after the ranks' histories are full. Memory is the peak resident size.
+
+docs/performance.md has the machine and the main figures. Others:
+
+- Of a sidecar's series, 416 are perfd_gpu_*.
+- With 4,096 ranks, the longest wait for a reply is 3.5 s. The ranks skip 0.4% of their snapshots
+  while they wait, or a third when the machine is slow. That loses nothing, because the next
+  snapshot has the running totals.
+- The same with --no-rank-metrics takes 99% of a core and 207 MiB. A scrape has 4,213 series, and
+  takes up to 2.2 s. The longest wait is 1.1 s, and no snapshot is skipped.
+- With 1,024 ranks, the daemon takes 1,025 snapshots in a CPU-second. Pushgateway takes 15 pushes
+  of 16 series, or 4,017 without its consistency check.
+- At its limit of 20,000 processes, the daemon takes 1.5 GiB between scrapes. A scrape has 426 MiB.
+"""
 
 import json
 import re

@@ -1,4 +1,13 @@
-"""The rules and the dashboards on a real Prometheus that holds 2,048 simulated sidecars."""
+"""The rules and the dashboards on a real Prometheus that holds 2,048 simulated sidecars.
+
+One node has a hot GPU and a hung rank. The others are copies of a healthy node, which times its
+phases and has about 560 series. The copies share their samples on disk, and nothing is scraped.
+The rules' time is the slowest of three evaluations. A query's time is the faster of two tries, over
+three hours at Grafana's step. Fleet and Run have 91 queries.
+
+docs/performance.md has the machine and the main figures. Without the rules, the slowest query is
+that for Run's problems. Next are where its peak went (14 s) and the recoverable GPU-hours (13 s).
+"""
 
 import itertools
 import re

@@ -1,4 +1,8 @@
-"""The CPU time of `Model.batch()` for 8 documents, beside a plain loop over `per_token()`."""
+"""The CPU time of `Model.batch()` for 8 documents, beside a plain loop over `per_token()`.
+
+On a 2.0 GHz Xeon, batch() takes 4 to 12 µs in the fastest of 300 rounds. That is 0.26 (llama) to
+0.74 (qwen2_5_vl) times as long as the loop.
+"""
 
 import time
 import timeit

@@ -2,6 +2,14 @@
 
 One script runs alone, under `perfd run` and under `traceml run`. The processes take turns on one
 core, a few steps at a time, so that a shared machine's changing speed cancels out.
+
+A figure is the median of 250 turns, from five starts. FSDP2 runs on a fake group of two ranks.
+
+docs/performance.md has the machine and the main figures. Others:
+
+- Between the starts, perfd adds 312 to 501 µs. With PERFD_PHASES=0, the median is 314 µs.
+- Under FSDP2, perfd adds 2.9 ms to a sampled step, and 1.1 ms (0.3 to 1.8) to any other step. The
+  page gives the mean with one step in ten sampled.
 """
 
 import contextlib

@@ -1,6 +1,12 @@
 """What the probe adds to a plain PyTorch loop, beside trainmeter on the same loop.
 
 Each round starts one script three times: alone, under `perfd run`, and under trainmeter.
+
+A figure is the fastest block of 512 steps in five rounds. It includes the client's work.
+
+docs/performance.md has the machine and the figures for batches from a list. From a DataLoader, the
+loop takes 176 µs. perfd adds 206 µs, which misses the target, and trainmeter adds 14 µs.
+In 300 steps of a T5, perfd charges about 2.5 s to its budget for measuring.
 """
 
 import json

@@ -3,6 +3,16 @@
 The model is a Llama whose forward pass does next to nothing, so that the loop is all there is.
 Each case runs twice. "As on a GPU" makes tensors on the CPU take the path of a GPU's tensors, so
 the CPU also does the work of that path's kernel. With --cuda, the Trainer uses a real GPU.
+
+A figure is the fastest of 40 rounds. docs/performance.md has the machine and the figures for padded
+rows. With 8 documents in a row, the loop takes 447 µs. perfd adds 261 µs, or 324 µs as on a GPU.
+Both miss the target. As on a GPU, the three loops alone take 465, 426 and 196 µs.
+
+On a real GPU, a micro-batch costs one kernel, up to four tensor views, and the events that time it.
+A step adds one copy to the host without a wait, and one kernel if it has several micro-batches. The
+copy has 8 bytes for each position of the mask, the positions and the labels: 131 kB for the padded
+rows. A mask over pairs, a mask of floats and context parallelism each add a few operations. Each
+tensor that `work` returns is a copy of its own.
 """
 
 import argparse

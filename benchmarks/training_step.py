@@ -1,4 +1,7 @@
-"""A real training step on a GPU, with and without perfd. DEVICE=cpu runs it without one."""
+"""A real training step on a GPU, with and without perfd. DEVICE=cpu runs it without one.
+
+On a CPU, the difference is lost in the noise.
+"""
 
 import contextlib
 import itertools

@@ -1,6 +1,18 @@
 """How often findings name a fault, and how often they accuse a healthy run. All is simulated.
 
 python -m benchmarks.findings [--healthy N] [--faulty N] [--seed N]
+
+runs.py invents the runs. The daemon has its default settings, and the ranks send no stacks.
+
+- A fault is found if a finding has the right kind and rank during the fault. The run must have no
+  other finding, except `slowdown` beside a fault that slows the steps.
+- A fault has cleared if there is no finding after half as many steps again.
+- A real bottleneck is not a false finding. It is real if its cause took 18% or more of some stretch
+  of the latest 16 or more steps, by the simulation's own times. 81 of 300 healthy runs have one.
+
+docs/testing.md has the results. Two of the 11 misses are decays of tokenizing that go unseen. The
+other nine are named, but their runs also have a wrong finding. In six, that is `hung_rank` beside
+a loader that is slow now and then.
 """
 
 import argparse

@@ -1,4 +1,12 @@
-"""Invented training runs, healthy or with one fault. Nothing here knows how findings are made."""
+"""Invented training runs, healthy or with one fault. Nothing here knows how findings are made.
+
+Every run has jitter, devices that differ a little, brief delays, network congestion, loader
+restarts, evaluations and saves. Some also have varying lengths, reports in bursts, evaluations
+without pause(), saves that only rank 0 reports, or tokenizing. `Run` has the ranges.
+
+A fault begins in mid-run, and costs 20 to 60% of the throughput. A hang costs all of it. A
+bottleneck costs at least 25%, in a run whose other losses are small.
+"""
 
 import math
 import random

@@ -1,5 +1,14 @@
 # Alertmanager configuration for perfd: one fault sends one notification. docs/alerts.md explains it.
 # It sends nothing until you add a destination, such as Slack, to the receiver `on-call`.
+#
+# To merge it into your own configuration:
+# 1. Add `receivers` and `inhibit_rules` to yours.
+# 2. Make this whole `route` the first entry of your `routes`.
+# 3. Give that entry `matchers: ['alertname =~ "Perfd.+"']`.
+#
+# These faults still send two notifications:
+# - A trainer that a daemon refuses raises PerfdRefusals and PerfdRanksMissing.
+# - A stuck driver that makes a run hang raises PerfdNvmlStuck and PerfdRunStopped.
 receivers:
   - name: on-call
     # slack_configs:
@@ -27,9 +36,11 @@ route:
 
     # Put the routes to your teams here.
 
+    # Only a team's route gets these.
     - matchers: [severity = info]
       receiver: nobody
-    # Nodes that are down, together with the runs that they have stopped.
+    # Nodes that are down, together with the runs that they have stopped. They share one group, so
+    # that a network outage sends no flood. For an incident for each node, group by [instance].
     - matchers: [fault = node]
       group_by: [fault]
     - matchers: [run != ""]

@@ -1,5 +1,7 @@
 # Prometheus rules for perfd. docs/alerts.md explains them.
 # Generated from tools/rules/ by `make dashboards`.
+# A rule reads the results of the rules before it. vmalert, Thanos and Mimir give it those one
+# evaluation later, so their alerts come later.
 groups:
   - name: perfd
     interval: 30s
@@ -189,6 +191,8 @@ groups:
       # A daemon compares only the ranks that report to it. The next rules compare each rank with the
       # whole run, as one daemon would: with the lower median of the other ranks of its pipeline stage.
       # Without a pipeline, no series has the label pipeline_stage.
+      # Unlike a daemon, which names at most 16 ranks, the rules name any number. They have no statistical
+      # test, so their alerts wait for minutes to rule out chance. A slow host needs ten minutes of data.
       - record: run:perfd_peers_seconds_per_flop:median
         expr: |
           max by (run, pipeline_stage) (perfd_rank_compute_seconds_per_flop
@@ -447,6 +451,7 @@ groups:
           )
 
       # `instance` becomes the daemon that reads the rank's GPU. The rank's own daemon comes first.
+      # If no daemon reads the GPU, `instance` is the daemon that the rank reports to, and there is no `gpu`.
       - record: run_rank_kind:perfd_located:info
         expr: |
           run_rank_kind:perfd_suspect:info * on (run, rank) group_left (host, instance, gpu, uuid) (

@@ -13,8 +13,35 @@ _PACKAGE = Path(__file__).parents[1]
 _BUNDLE = (_PACKAGE if (_PACKAGE / "grafana").is_dir() else _PACKAGE.parent) / "grafana"
 _PLAIN, _WITH_RULES = "dashboards", "dashboards-with-rules"
 
+_EPILOG = """\
+what to do with the files:
+  dashboards/*.json          Import them in Grafana.
+  provisioning/dashboards/   Or copy this to Grafana's provisioning folder. It
+                             loads them from /etc/perfd/dashboards. Change its
+                             `path` if they are elsewhere.
+  provisioning/datasources/  Optional, for the same folder. Set
+                             PERFD_PROMETHEUS_URL in Grafana's environment.
+  rules/perfd.yaml           Add it to Prometheus's rule_files.
+  alertmanager/perfd.yaml    Follow its comments.
+
+Prometheus may scrape the daemons under any job name. A node is a value of the
+label `instance`.
+
+With --use-rules, keep the rules' interval of 30 s. The totals of a time range
+lag by about a minute.
+
+Without --use-rules:
+  - Fleet's problems, and Run's earlier problems, are only those that single
+    daemons found. A slow pipeline stage shows only if one daemon has all
+    stages.
+  - Pauses and stalls are estimates if the run changed its nodes in the range.
+  - On VictoriaMetrics, a run's name of over 32 characters may make a query too
+    long. Raise -search.maxQueryLen.
+"""
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _EPILOG
     add = parser.add_argument
     add(
         "folder",

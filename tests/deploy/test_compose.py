@@ -1,4 +1,8 @@
-"""The compose file as Compose reads it, and the files that it mounts."""
+"""The compose file as Compose reads it, and the files that it mounts.
+
+Outside this suite, both profiles have run on Compose 5.5 and podman. That was without Grafana,
+Alertmanager, the GPU request, `host-gateway` and the volume for records.
+"""
 
 import json
 import shutil

@@ -1,4 +1,9 @@
-"""The Helm chart and the example pods, against a real API server."""
+"""The Helm chart and the example pods, against a real API server.
+
+The definitions of PodMonitor and PrometheusRule are stand-ins. Outside this suite, the chart's two
+objects pass the schemas of @kubernetes-models/prometheus-operator 6. That check was without the
+fields for TLS and the read token.
+"""
 
 import base64
 import json

@@ -1,4 +1,8 @@
-"""The systemd unit and the shell scripts, by their own checkers."""
+"""The systemd unit and the shell scripts, by their own checkers.
+
+Outside this suite, the unit has started and stopped under systemd, without StateDirectory. The
+Slurm job has run with two CPU ranks: with a cancel, with a failure, and with --cpus-per-task.
+"""
 
 import os
 import re

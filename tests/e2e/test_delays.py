@@ -1,4 +1,8 @@
-"""Real two-rank runs with injected delays and a kill, against the trainers' own clocks."""
+"""Real two-rank runs with injected delays and a kill, against the trainers' own clocks.
+
+The ranks sleep in their loader, forward pass, evaluations and saves. Each share of the time must be
+within 2 points. `pytest -s` prints the errors.
+"""
 
 import json
 import subprocess

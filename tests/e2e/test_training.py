@@ -1,4 +1,8 @@
-"""The example GPT under torchrun, a real daemon and a real Prometheus."""
+"""The example GPT under torchrun, a real daemon and a real Prometheus.
+
+Two CPU ranks train for 12 s, and Prometheus scrapes every second. The MFU query must be within 3%
+of the trainer's own clock and count. `pytest -s` prints both figures.
+"""
 
 import json
 

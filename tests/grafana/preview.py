@@ -1,4 +1,7 @@
-"""Draws the dashboards on simulated data into PNG files: `make preview`. It needs Chromium."""
+"""Draws the dashboards on simulated data into PNG files: `make preview`. It needs Chromium.
+
+@grafana/ui draws the panels. The state timelines, row titles and variables are imitations.
+"""
 
 import json
 import os

@@ -1,4 +1,8 @@
-"""The dashboards as files: current, clean under dashboard-linter's rules, and well typed."""
+"""The dashboards as files: current, clean under dashboard-linter's rules, and well typed.
+
+dashboard-linter itself does not run. These tests repeat its rules on data sources, titles,
+descriptions, units, $__rate_interval and counters.
+"""
 
 import json
 import re

@@ -1,6 +1,8 @@
 """One fault sends one notification, through a real Prometheus and a real Alertmanager.
 
 The daemons run on an injected clock. Their scrapes are then played back, 20 times as fast.
+
+A slow rank without a hot GPU, and a plain failure, have no scenario here.
 """
 
 from concurrent.futures import ThreadPoolExecutor

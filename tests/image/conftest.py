@@ -1,4 +1,4 @@
-"""Builds the image with docker or podman. docs/development.md lists the variables."""
+"""Builds the image with docker or podman. The Makefile lists the variables."""
 
 import json
 import os

@@ -1,4 +1,8 @@
-"""The image, with a read-only root and no capabilities, and each way in for a trainer."""
+"""The image, with a read-only root and no capabilities, and each way in for a trainer.
+
+These tests have run with Debian 12 as BASE. Outside this suite, a trainer in another container has
+reported to the image too.
+"""
 
 import json
 import shutil

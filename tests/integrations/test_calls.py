@@ -344,7 +344,10 @@ PACKED = {"input_ids": BATCH["input_ids"], "labels": BATCH["labels"], "position_
 def test_on_a_device_a_micro_batch_takes_one_kernel_and_a_step_one_copy(
     tmp_path, finished, monkeypatch, batch, loss_of, views
 ):
-    """docs/performance.md states these numbers. tests/gpu checks the client's copy."""
+    """A micro-batch takes one kernel and up to four views. A step of several takes one more kernel.
+
+    tests/gpu checks the client's copy.
+    """
     monkeypatch.setattr("perfd.integrations._staging.is_on_the_host", lambda tensor: False)
     reported = []
     monkeypatch.setattr(

@@ -1,6 +1,9 @@
 """The branches of the Megatron adapter that need a GPU or another trainer, on an imitation.
 
 tests/trainers runs the real megatron-core.
+
+Megatron-Bridge and ms-swift's `megatron` need Transformer Engine, which needs a GPU. So only
+their step counters and LoRA adapters are tested.
 """
 
 # ruff: noqa: F811

@@ -1,4 +1,7 @@
-"""Faults that are planted in real two-rank runs, against the script's own clock."""
+"""Faults that are planted in real two-rank runs, against the script's own clock.
+
+Each share must be within 3 points. `pytest -s` prints the shares.
+"""
 
 import json
 from statistics import fmean

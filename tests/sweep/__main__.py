@@ -2,6 +2,14 @@
 
 Trains a tiny model of each type in transformers in a plain loop, and compares perfd's FLOPs with
 torch's count. The status is 1 if any figure is wrong, or if fewer than 90% of the types get one.
+
+Each model trains for six steps, on two lengths of text, with attention="full" and no dropped
+layers. A figure may be 2% off. For torch's count, experts run one by one, the gradients of grouped
+convolutions are corrected, and linear attention runs in the form that perfd counts.
+
+In transformers 5.27.1, these types train: 194 of 204 causal LMs, 35 of 38 seq2seq models, and 37
+of 42 image classifiers. Only causal LMs have a formula. The other types need another library or
+other inputs, or the sweep finds no valid config under 150 million weights.
 """
 
 import importlib

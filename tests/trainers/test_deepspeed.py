@@ -1,4 +1,7 @@
-"""A plain loop under DeepSpeed's ZeRO on two ranks, against torch's count and against no perfd."""
+"""A plain loop under DeepSpeed's ZeRO on two ranks, against torch's count and against no perfd.
+
+With a slow rank, the measured share of `waiting` is within 1 point of the script's clock.
+"""
 
 import importlib
 import json

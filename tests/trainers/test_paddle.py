@@ -1,3 +1,5 @@
+"""The real PaddleNLP on one CPU rank, against arithmetic."""
+
 import json
 from pathlib import Path
 

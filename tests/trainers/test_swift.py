@@ -1,3 +1,5 @@
+"""ms-swift's real `sft`, against the tokens of the conversations that it trains on."""
+
 import json
 
 import pytest

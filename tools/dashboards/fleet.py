@@ -19,7 +19,9 @@ _ABOUT_RECOVERABLE = (
     "Recoverable time is the most that the usual fixes could save. It includes stalls, "
     "checkpoints, padding, garbage collection, compilation, and waits for data or slower ranks. "
     "It also includes any other phase that takes 20% or more of a step, and kernels that reach "
-    "under 20% of the peak."
+    "under 20% of the peak. For those kernels, it is the time that they would save at 40%. It "
+    "leaves out evaluation, start-up and the time between attempts. Without FLOPs, it also leaves "
+    "out padding and kernels."
 )
 
 _ZERO_IF_SCRAPED = "0 * group(perfd_build_info)"
@@ -105,8 +107,8 @@ def _runs() -> object:
     size = "max by (run) (max_over_time(perfd_run_world_devices[$__range]))"
     return table(
         "Runs, by recoverable GPU-hours",
-        f"Every run in this time range. {_ABOUT_RECOVERABLE} The main cause is the largest of "
-        "these, if it takes at least 2% of the run's time. GPU-hours and the cost include "
+        f"Every run in this time range. {_ABOUT_RECOVERABLE} The main cause is the largest "
+        "part, if it takes at least 2% of the run's time. GPU-hours and the cost include "
         f"start-up. {words.ABOUT_ENDS}",
         Column("Run", label="run", opens="run", width=270),
         Column(
@@ -264,6 +266,7 @@ def _variables() -> list[object]:
     keys = ("project", *FOUND_KEYS[1:])
     label = dashboard.CustomVariable("label").label("Other label").values(",".join(keys))
     price = dashboard.TextBoxVariable("price").label("Price per GPU-hour").default_value("0")
+    price.description("A number such as 2.5. At 0, the dashboard shows no costs.")
     return [
         values("team", "Team", "label_team"),
         values("user", "User", "label_user"),

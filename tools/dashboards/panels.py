@@ -227,6 +227,7 @@ def variable(name: str, label: str, query: str) -> dashboard.QueryVariable:
 def choices(name: str, label: str, query: str) -> dashboard.QueryVariable:
     """Return a variable with several values, for `=~"$name"`. Grafana does not escape a quote."""
     picker = variable(name, label, query).regex('/^[^"]*$/').multi(True)
+    picker.description("A value with a double quote is not listed, but All includes it.")
     return picker.include_all(True).all_value(".*").current(ALL)
 
 

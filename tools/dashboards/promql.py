@@ -2,6 +2,8 @@
 
 Panels are written against the rules. For the other set of dashboards, each recorded series is
 replaced by the expression behind it.
+
+A query may use only what Prometheus 2 and 3 have in common.
 """
 
 import re

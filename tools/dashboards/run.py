@@ -151,7 +151,11 @@ def _run_variable() -> object:
     parts = r"([^\\]*)(\\*)" * _MOST_BACKSLASHES + r"([^\\]*)"
     runs = f"group by (run) ({total('run:perfd_live:devices')})"
     query = f'query_result(label_replace({runs}, "value", "{doubled}", "run", `{parts}`))'
-    return panels.variable("run", "Run", query).regex('/^.run="(?<text>.*)",value="(?<value>.*)"/')
+    picker = panels.variable("run", "Run", query).description(
+        f"A name with a line break, or with backslashes in more than {_MOST_BACKSLASHES} places, "
+        "is not listed."
+    )
+    return picker.regex('/^.run="(?<text>.*)",value="(?<value>.*)"/')
 
 
 def build() -> Dashboard:

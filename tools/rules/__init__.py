@@ -23,6 +23,8 @@ _TEMPLATES = ("runs", "ranks", "places", "nodes", "node_alerts", "run_alerts")
 _HEADER = """\
 # Prometheus rules for perfd. docs/alerts.md explains them.
 # Generated from tools/rules/ by `make dashboards`.
+# A rule reads the results of the rules before it. vmalert, Thanos and Mimir give it those one
+# evaluation later, so their alerts come later.
 groups:
 """
 _FRACTIONS = {0.1: "a tenth", 0.5: "half"}

@@ -69,6 +69,7 @@
     )
 
 # `instance` becomes the daemon that reads the rank's GPU. The rank's own daemon comes first.
+# If no daemon reads the GPU, `instance` is the daemon that the rank reports to, and there is no `gpu`.
 - record: run_rank_kind:perfd_located:info
   expr: |
     run_rank_kind:perfd_suspect:info * on (run, rank) group_left (host, instance, gpu, uuid) (

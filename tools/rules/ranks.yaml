@@ -5,6 +5,8 @@
 # A daemon compares only the ranks that report to it. The next rules compare each rank with the
 # whole run, as one daemon would: with the lower median of the other ranks of its pipeline stage.
 # Without a pipeline, no series has the label pipeline_stage.
+# Unlike a daemon, which names at most 16 ranks, the rules name any number. They have no statistical
+# test, so their alerts wait for minutes to rule out chance. A slow host needs ten minutes of data.
 - record: run:perfd_peers_seconds_per_flop:median
   expr: |
     @{peers(per_flop)}
