@@ -34,7 +34,9 @@ class Stack(Strict):
     frames: tuple[Frame, ...] = described(
         "The stack's frames. The innermost is last.", (), max_length=MAX_FRAMES
     )
-    omitted: int = described("The number of frames that were left out.", 0, ge=0, le=MAX_INTEGER)
+    omitted: int = described(
+        "The number of middle frames that were left out.", 0, ge=0, le=MAX_INTEGER
+    )
     omitted_at: int = described(
         "The number of frames that come before the omitted ones.", 0, ge=0, le=MAX_FRAMES
     )

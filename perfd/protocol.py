@@ -493,7 +493,7 @@ class Snapshot(Strict):
     )
     late_warmup: TimedWork | None = described(
         "The first part of `timed`, if later steps have shown that it was still warm-up, such as a "
-        "compilation. The rates then leave that part out.",
+        "compilation. The rates then leave that part out, but the FLOPs counters keep it.",
         None,
     )
     last_step: LastStep | None = described(

@@ -26,7 +26,9 @@ class RankGroup:
 
 @dataclass(frozen=True, kw_only=True)
 class Evidence:
-    kind: Literal["hang", "crash"]
+    kind: Literal["hang", "crash"] = described(
+        "It stays `hang` if a timeout ends a hang whose stacks the daemon has."
+    )
     message: str = described("What the evidence shows.")
     ranks: tuple[int, ...] = described("The ranks that the evidence names as the cause.", ())
     step: int | None
@@ -39,7 +41,7 @@ class Evidence:
         "The ranks, grouped by stack. Those in `ranks` come first, then small groups.", ()
     )
     omitted_ranks: int = described(
-        "The number of ranks in further groups, which are not listed.", 0
+        "The number of ranks in further groups. Each list has at most 16 groups.", 0
     )
     memory_bytes: dict[str, float] | None = described(
         "The memory of the first rank that failed, after an out-of-memory error. It has the same "

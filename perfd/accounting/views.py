@@ -28,6 +28,24 @@ else:  # so that the API's description lists the kinds
 Use = Literal[
     "model", "padding", "recompute", "data", "eval", "checkpoint", "other", "stalled", "unused"
 ]
+_ABSENT_CODES = """\
+A stable code for each reason in `absent`, whose words may change.
+
+- `too_early`: too few steps have been timed after warm-up, or they took too little time.
+- `waiting_for_ranks`: only one of the node's ranks has reported so far.
+- `no_live_rank`: every rank has ended or is silent.
+- `no_flops`, `no_tokens`: a rank reports no valid FLOPs, or the run reports no valid tokens.
+- `unknown_peak`, `ambiguous_scope`, `duplicate_rank`: the run has that finding.
+- `above_peak`: the reported FLOPs exceed the peak.
+- `untimed`: a rank's snapshots have no `spent`. For `compared_ranks`, the passes are not timed.
+- `no_state`: the run was resumed without a saved state.
+- `not_allowed`: this reader may not see the evidence.
+- `no_phases`, `some_phases`, `phases_off`: no rank times phases, only some do, or PERFD_PHASES=0.
+- `no_common_step`: no single step was timed by all ranks.
+- `all_is_update`: every named phase is a part of the update.
+- `one_rank`, `some_ranks`: this daemon has no two ranks to compare, or compares only some.
+- `unseen_waits`: perfd sees no collective, so it cannot compare the ranks.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +61,7 @@ class Finding:
     )
     explains: tuple[FindingKind, ...] = described(
         "Other kinds of finding that also apply. They are not listed separately, because this "
-        "finding's message covers them.",
+        "finding's message covers them. `perfd_run_finding` still has them.",
         (),
     )
     # For a reader who may not see evidence, if `message` holds some.
@@ -78,7 +96,11 @@ class Rates:
 
 @dataclass(frozen=True, kw_only=True)
 class Overall(Rates):
-    """The rates since warm-up, over all known attempts. They stay after the ranks end."""
+    """The rates since warm-up, over all known attempts. They stay after the ranks end.
+
+    The time between attempts does not count. A hang at the end counts once it exceeds the stall
+    limit, unless the process then ends as `finished` or `exited`.
+    """
 
     tokens_per_second_without_checkpoints: float | None = None
     tokens_per_day: float | None = None
@@ -92,7 +114,11 @@ class Overall(Rates):
         "The share of the peak that each cause left unused.", None
     )
     update_mfu_ratio: float | None = described("MFU of the step time outside named phases.", None)
-    losses: tuple[Loss, ...] = described("The avoidable losses, the largest first.", ())
+    losses: tuple[Loss, ...] = described(
+        "Up to eight avoidable losses, the largest first. If one rank spends longer in a phase "
+        "than its peers, that loss includes their waiting.",
+        (),
+    )
     seconds: float = described("The time that these rates cover.", 0.0)
     processed_tokens: int | None = described(
         "Tokens that these attempts processed, including warm-up and redone steps. Tokens from a "
@@ -111,13 +137,20 @@ class Overall(Rates):
 
 @dataclass(frozen=True, kw_only=True)
 class Figures(Rates):
-    """A run's main figures. The rates are live: they cover the daemon's latest --window."""
+    """A run's main figures. The rates are live: they cover the daemon's latest --window.
+
+    They use whole steps, so they stay the same between steps. They need 10 ms of steps, and leave
+    out ranks that have ended or are silent.
+    """
 
     run: str
     simulated: bool = described("Whether the run is simulated, as by `perfd simulate`.")
     state: RunState = described("The worst state of any of the run's ranks.")
     step: int | None
-    eta_seconds: float | None = described("Time until `total_steps`, with the usual pauses.")
+    eta_seconds: float | None = described(
+        "Time until `total_steps`. Each step that is left counts with the live step time outside "
+        "pauses and stalls, plus the mean pause for each step so far."
+    )
     start_time_seconds: float = described("Unix time at which this attempt started.")
     world_devices: int
     coverage_ratio: float = described(
@@ -134,40 +167,63 @@ class Figures(Rates):
     peak_source: PeakSource | Literal["mixed"]
     peak_flops_per_second: float | None = described("The peak of all the run's devices together.")
     device_peak_flops_per_second: float | None = described("The mean peak of one device.")
-    trained_tokens: int | None = described("Tokens of the whole run, warm-up included.")
-    trained_flops: float | None = described("Model FLOPs of the whole run, warm-up included.")
+    trained_tokens: int | None = described(
+        "Tokens of the whole run, warm-up included. They go on from a loaded state. Without one, "
+        "they add up all launches that the daemon has seen under this name, until the run "
+        "expires."
+    )
+    trained_flops: float | None = described(
+        "Model FLOPs of the whole run, counted like `trained_tokens`. Null if some tokens came "
+        "without FLOPs."
+    )
     trained_estimated: bool = described(
-        "Whether `trained_tokens` and `trained_flops` are estimates."
+        "Whether `trained_tokens` and `trained_flops` are estimates. They are if they are scaled "
+        "from some ranks, if a count was dropped, or if a rank went silent. They also are if the "
+        "run was resumed without each rank's own state, or if two processes had the same rank."
     )
     peak_share_ratio: dict[Use, float] | None = described(
         "The breakdown of the peak in this attempt: the share that went to each use."
     )
     phase_ratio: dict[str, float] | None = described(
-        "This attempt's step time by phase, as a mean over the ranks. The shares sum to 1.", None
+        "This attempt's step time by phase, as a mean over the ranks. The shares sum to 1. A "
+        "phase that has never occurred has no key.",
+        None,
     )
     unused_ratio: dict[str, float] | None = described(
-        "This attempt's unused peak by its cause. The shares sum to `peak_share_ratio.unused`.",
+        "This attempt's unused peak by its cause. The shares sum to `peak_share_ratio.unused`. If "
+        "the passes are not timed, there is no `kernels`, and that time is in `rest`. `bubble` is "
+        "a pipeline's measured bubble. It includes sends, receives and collectives between "
+        "stages, such as that for the gradient's norm.",
         None,
     )
     update_mfu_ratio: float | None = described(
         "This attempt's MFU of the step time outside named phases. Null if the run has no named "
-        "phase.",
+        "phase outside the update.",
         None,
     )
     compared_ranks: int = described(
         "The number of ranks that this daemon can compare by their speed.", 0
     )
     goodput_ratio: float | None = described(
-        "The time of the steps whose work was kept, divided by the sum of `lifetime_seconds`."
+        "The time of the steps whose work was kept, divided by the sum of `lifetime_seconds`. "
+        "Null if the run has restarted, or goes on from a step above 10, and has loaded no state."
     )
     lifetime_seconds: dict[Activity, float] | None = described(
-        "Wall time since the run's first start, by activity."
+        "Wall time since the run's first start, by activity. It is a mean over the ranks."
     )
-    restarts: int = described("The number of known restarts. There may have been more.")
+    restarts: int = described(
+        "The number of known restarts. There may have been more. perfd knows them from a saved "
+        "state, from torchrun's or Slurm's count, or because this daemon saw an earlier attempt. "
+        "A launch from step 1 is no restart if all earlier ranks had finished, exited or been "
+        "cancelled, and it has no state and no such count."
+    )
     redone_steps: int | None = described(
-        "Steps that the run repeated after going back to a checkpoint, as seen by this daemon."
+        "Steps that the run repeated after going back to a checkpoint, as seen by this daemon. "
+        "Null if it saw none of the restarts."
     )
-    findings: tuple[Finding, ...]
+    findings: tuple[Finding, ...] = described(
+        "The problems that hold now, at most 16 of a kind. A run that has ended keeps its findings."
+    )
     stall: Stall | None = described(
         "The current stall. It is set while ranks exceed the stall limit.", None
     )
@@ -177,7 +233,7 @@ class Figures(Rates):
     )
     absent_codes: dict[str, str] = field(
         default_factory=dict,
-        metadata={"description": "A stable code for each reason in `absent`, such as `no_flops`."},
+        metadata={"description": _ABSENT_CODES},
     )
 
 
@@ -193,6 +249,7 @@ class Counters:
     recompute_flops: float = 0.0
     capacity_flops: float = 0.0
     energy_joules: float | None = None  # until a rank is joined to a GPU of this node
+    # These include steps that were lost later, so `restart` stays 0.
     device_seconds: dict[Activity, float] = field(default_factory=dict)
     phase_seconds: dict[str, float] = field(default_factory=dict)  # times the devices
     waiting_seconds: float = 0.0  # the part of `communication` that was a wait for a slower rank
@@ -219,7 +276,9 @@ class StageView:
     done: float
     total: float | None
     items_per_second: float | None = described(
-        "The preparation stage's rate in the daemon's --window. Null once the stage is over."
+        "The preparation stage's rate in the daemon's --window. Null once it has reached its "
+        "total. After --stall-after without an update, the rate is 0. It is null instead if the "
+        "stage may be over, because it has no total or something else has begun."
     )
     progress_ratio: float | None
 

@@ -11,8 +11,36 @@ from perfd.cli._arguments import within
 from perfd.cli._daemon import StopSignals, add_flags, settings_from, start_daemon
 from perfd.cli._messages import CommandError, say
 
+_EPILOG = """\
+Pass the tokens as PERFD_TOKEN and PERFD_READ_TOKEN, because `ps` shows flags.
+The daemon never logs a token. With either token, only the daemon's user can
+read the files in --records. Quotes around a variable's value are dropped,
+except around a token.
+
+TLS is version 1.2 or later, without client certificates. Put intermediate
+certificates after the daemon's own. If you replace the files, new connections
+use them. If the new files are broken, the daemon logs that and keeps the old
+certificate. It does not log failed handshakes.
+
+In --max-memory, M is 1000 x 1000 bytes and Mi is 1024 x 1024. The daemon keeps
+128 MiB for itself, but leaves at least an eighth for runs. With short names,
+it takes about this many, or 70 percent of them with TLS:
+
+  --max-memory   ranks of one run   runs of one rank   the same, with 16 stages
+  256Mi                     1,700                790                        310
+  512Mi                     5,100              2,300                        920
+
+Each rank holds a connection, so the daemon raises `ulimit -n` to the hard
+limit. /openapi.json lists all limits.
+
+After a restart, the daemon has live rates again with the next snapshots. The
+exit code is 0 after SIGTERM or Ctrl-C. It is 2 if a setting is wrong or the
+port is taken.
+"""
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _EPILOG
     parser.add_argument(
         "--linger",
         type=within(0, 3600, float),

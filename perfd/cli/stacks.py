@@ -19,9 +19,24 @@ JSON_VERSION = 1
 _POLL_SECONDS = 0.25
 _FROM_RUN = ("run", "state", "step", "stall", "stacks", "evidence")
 _NO_ROUTE = "the daemon is too old for `perfd stacks`, or the URL is not a daemon's root"
+_EPILOG = """\
+The run goes on. An answer takes up to one PERFD_INTERVAL. If the daemon has a
+token, set PERFD_TOKEN to it.
+
+Ranks with equal stacks form a group. The innermost frame is last. Stacks leave
+out perfd's own frames, and those that torch adds to each call of a module.
+A stack of more than 64 frames loses its middle.
+
+--json prints `version` (1), `problems` by URL, `runs` and `expired_evidence`.
+Each run has `run`, `state`, `step`, `stall`, `stacks` and `evidence`, as the
+daemon's /openapi.json describes them.
+
+The exit code is 1 if a daemon cannot be asked, or if there is nothing to show.
+"""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _EPILOG
     add = parser.add_argument
     add(
         "urls",

@@ -34,7 +34,10 @@ def add_to(app: FastAPI, recorder: Recorder, receiver: Receiver) -> None:
             str | None, Query(description="Return only the runs with this name.")
         ] = None,
     ) -> Response:
-        """List the daemon's current and past runs, in the short form of `perfd runs --json`."""
+        """List the daemon's current and past runs, in the short form of `perfd runs --json`.
+
+        It works without --records too. The past runs take at most 8 MiB of the daemon's memory.
+        """
         current, past = recorder.current(run), recorder.past.briefs(run)
         every = [*current, *past]
         past = [each for each in past if not _is_continued(each, every)]
@@ -47,7 +50,10 @@ def add_to(app: FastAPI, recorder: Recorder, receiver: Receiver) -> None:
         responses={404: {"model": Problem, "description": "The daemon has no such record."}},
     )
     async def get_record(request: Request, record_id: str) -> Response:
-        """Return one run's report, in the form of an entry of `runs` in `perfd report --json`."""
+        """Return one run's report, in the form of an entry of `runs` in `perfd report --json`.
+
+        Only a client that may write gets its evidence.
+        """
         if (record := recorder.record(record_id)) is None:
             problem = Problem(detail="this daemon has no such record. `perfd runs` may list it")
             return Response(as_json(problem), 404, media_type=_JSON)

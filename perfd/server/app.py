@@ -125,7 +125,10 @@ def create_app(
         openapi_extra=openapi.ENDING_OPERATION,
     )
     async def post_ending(request: Request) -> Response:
-        """Record that a command ended, and mark the runs that it stopped as cancelled or failed."""
+        """Record that a command ended, and mark the runs that it stopped as cancelled or failed.
+
+        It affects only the processes with that `tag`.
+        """
         body = await read_body(request)
         status, reply = receiver.handle_ending(request.client, dict(request.headers.raw), body)
         return _json(reply, status)
@@ -241,7 +244,13 @@ def create_app(
     @app.head(protocol.LIVENESS_PATH, include_in_schema=False)
     @app.get(protocol.LIVENESS_PATH, response_model=Liveness, responses=openapi.LIVENESS_FAILURE)
     async def get_liveness() -> Response:
-        """Return 200, unless NVML worked earlier and has now been down for --nvml-down-limit."""
+        """Return 200, unless NVML worked earlier and has now been down for --nvml-down-limit.
+
+        A container can lose its GPUs until it is created again, such as after `systemctl
+        daemon-reload`. NVML is down when its calls fail or hang, or when no GPU answers. A node
+        without GPUs passes, so a restart that does not help is not repeated. One lost GPU passes
+        too, because a restart would not repair it.
+        """
         seconds = poller.seconds_down()
         liveness = Liveness(nvml_down_seconds=seconds, nvml_problem=poller.status().problem)
         is_lost = seconds is not None and seconds >= settings.nvml_down_limit

@@ -24,6 +24,45 @@ start, one every `interval_seconds` even if it has made no progress, and a last 
 
 MFU needs `flops` and a peak: `peak_tflops`, or a `device_name` that the daemon knows. Every rank
 posts for itself under the same `run`, with its `rank` and `world_size`.
+
+## Access
+
+Send a token as `Authorization: Bearer TOKEN`. Without --token, only loopback and --allow-from may
+write, and only without an `Origin` header. The daemon ignores forwarding headers.
+
+With --read-token, a read needs that token or --token, also on loopback. The health checks, this
+description and the page's files need neither. A client that may write can also read
+`/api/v1/runs?tag=T` without one, but gets no GPUs then. So `perfd run` needs no read token.
+
+## Limits
+
+The daemon refuses a request that exceeds a limit. The reply's `limit` names it, and
+`perfd_refusals_total` counts it. Existing runs and connections go on.
+
+| `limit` | At most | Status |
+|---|---|---|
+| `body` | 64 KiB. A usual snapshot has 2 to 4 KiB | 413 |
+| `nesting` | 200 levels of JSON | 400 |
+| `name` | 256 characters in any string | 422 |
+| `phases` | 16 named phases, and the times of 16 single steps | 422 |
+| `labels` | 21: 16 of the user's, and those that the client finds | 422 |
+| `stages`, `uuids` | 16 stages, and 64 GPUs | 422 |
+| `evidence` | 4 threads of 64 frames, and 16 process groups | 422 |
+| `runs`, `ranks`, `memory` | --max-runs, --max-ranks and --max-memory | 429 |
+| `connections` | --max-connections that write, or 128 fewer than `ulimit -n` | 429 |
+| `headers` | 100, of 16 KiB in all | 431 |
+| `pipelined` | 16 requests that wait on one connection | 429 |
+| `slow_sender` | 10 s for a request to arrive, with any TLS handshake | 408 |
+| `slow_reader` | 60 s for a reply to be read | None |
+| `buffers` | 64 MiB of unfinished requests and unread replies, beside the largest | 429 |
+
+- Runs and ranks count until they expire. A restarted rank replaces its ended or silent process.
+- Beyond `connections`, 32 more are left for readers.
+- From `connections` down, a refusal also closes the connection. A sender that is still writing, or
+  is in its TLS handshake, may get no reply.
+- A connection is closed after 75 s without a request, or 10 s before its first. A paused rank's
+  stays open for --pause-limit.
+- A run keeps its latest 256 attempts and 128 tags. It merges the totals of older attempts.
 """
 
 # Eleven steps of half a second on one H100, at an MFU of 0.4.

@@ -27,7 +27,9 @@ class Receipt:
         "script's own reports have replaced the automatic counts."
     )
     figures: Figures | None = described(
-        "The run's figures. Null if the daemon has removed the run."
+        "The run's figures. Null if the daemon has removed the run. With several ranks, the "
+        "daemon refreshes them every 2 to 5 s, or more rarely above 4,096 ranks. They can be 1.5 "
+        "times as old as that period. /metrics and /api/v1/runs always have new figures."
     )
     stall_after_seconds: float = described(
         "The daemon's --stall-after. The client needs it for `spent.stalled`."
@@ -75,7 +77,10 @@ class Runs:
         metadata={"description": "The evidence of the latest 16 expired runs, by run."},
     )
     notices: tuple[Notice, ...] = described(
-        "What needs attention, worst first. Empty unless the request asks for it.", ()
+        "What needs attention, worst first. Empty unless the request asks for it. It has runs "
+        "that stall, fail, go silent or prepare data, and GPUs in trouble. It also has runs that "
+        "have been starting for 2 minutes, or have restarted three times in 15 minutes.",
+        (),
     )
 
 

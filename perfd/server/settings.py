@@ -16,7 +16,8 @@ Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
 # The daemon itself, its expired processes, and the buffers of its connections.
 _RESERVED_BYTES = 128 * 2**20
-# A rank is estimated at 56 KiB. With OpenSSL 3.0, TLS adds 22 KiB to its connection.
+# A rank is estimated at 56 KiB. TLS adds 22 KiB to its connection, as measured with 1,800
+# connections and OpenSSL 3.0.
 _SHARE_WITH_TLS = 0.7
 
 
@@ -152,7 +153,7 @@ class Settings:
         parse_switch,
         "0|1",
         "with 1, collect stacks and the text of exceptions when a run hangs or crashes. With 0, "
-        "collect neither",
+        "collect neither. Stalls are still logged, and a failed rank is still named",
     )
     max_runs: int = _setting(
         MAX_RUNS, _count, "N", "keep at most this many runs, and refuse further ones"

@@ -1,4 +1,4 @@
-"""Serves the page at `/`, with its script and its style."""
+"""Serves the page at `/`, with its script and its style. It loads nothing from elsewhere."""
 
 from collections.abc import Awaitable, Callable
 

@@ -2,6 +2,11 @@
 
 A peer's exception says that a collective lost a rank. A rank that is killed sends nothing, but the
 kernel closes its connection to the daemon before its launcher stops the others.
+
+The ranks of a cancelled job are killed too. So a killed rank is named only with one more sign: a
+peer's exception, peers that live on, or an error code under `perfd run`. Without one, the evidence
+gives the order in which the ranks ended, and there is no finding. Behind a proxy, the order in
+which connections close is the proxy's.
 """
 
 from collections.abc import Sequence

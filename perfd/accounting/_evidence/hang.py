@@ -1,4 +1,17 @@
-"""Finds the cause of a hang from the ranks' stacks and collectives."""
+"""Finds the cause of a hang from the ranks' stacks and collectives.
+
+The first of these rules that applies decides:
+
+1. The same collective of a group is another operation on some ranks, or an all-reduce or broadcast
+   of another size. A stray barrier() or a skipped all-reduce causes this mismatch. Ranks are named
+   only if the other side is a majority, so never in a run of two.
+2. Some ranks wait in a collective that another rank has not entered. That rank is named.
+3. Each rank waits in a group that another waiting rank has not entered. No rank is named.
+4. No collective is known, as in JAX, and a minority has another stack. That minority is named.
+
+The flight recorder is a private part of torch. If it is missing, turned off or changed, only the
+stacks count, and a collective has no number.
+"""
 
 from collections.abc import Sequence
 from functools import cached_property

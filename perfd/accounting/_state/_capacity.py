@@ -35,7 +35,7 @@ class Capacity:
     """Holds the limits, and estimates the memory of the runs and processes that it has accepted.
 
     It goes by an estimate and not by the resident size. That size peaks only during a scrape, and
-    it does not fall when runs expire.
+    it does not fall when runs expire. The estimate leaves out past attempts, events and evidence.
     """
 
     def __init__(self, max_runs: int, max_ranks: int, max_bytes: int | None) -> None:

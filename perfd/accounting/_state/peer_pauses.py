@@ -1,4 +1,8 @@
-"""Applies a pause that one rank marks to the peers that wait for it."""
+"""Applies a pause that one rank marks to the peers that wait for it.
+
+Each rank gets the pauses of the rank that has the most. Waits for data stay with their own rank.
+The daemons of other nodes see only a long step or a stall. The rules and dashboards correct that.
+"""
 
 from dataclasses import replace
 

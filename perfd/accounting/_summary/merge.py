@@ -1,4 +1,12 @@
-"""Merges several daemons' parts of a run, for `perfd top`."""
+"""Merges several daemons' parts of a run, for `perfd top`.
+
+- The first daemon's time limits apply.
+- `slowdown` and `stage_slowdown` need a run's history, so they come from single daemons.
+- The transfer comes from the latest 16 single steps, or from the daemon that has the least. So if
+  pipeline stages report to different daemons, all get the least transfer of any stage.
+- Once processes have expired, the overall rates are the estimate of the daemon that has known the
+  run longest. So are the totals, unless saved states were loaded.
+"""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,9 @@
-"""Notices when a rate falls below its own earlier level, at once or little by little."""
+"""Notices when a rate falls below its own earlier level, at once or little by little.
+
+A block is a fifth of --window, or one step if that is longer. The earlier level is the upper
+quartile of the levels so far. It needs 16 blocks, which is about 100 s by default. A drop clears
+when it is less than half of the threshold. A restarted daemon forgets the earlier level.
+"""
 
 import math
 from collections import deque

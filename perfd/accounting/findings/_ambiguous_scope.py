@@ -1,4 +1,9 @@
-"""Finds runs in which it is unclear whose work the counts are."""
+"""Finds runs in which it is unclear whose work the counts are.
+
+That is so if only one of a node's ranks reports and `scope` is unset, if the ranks differ in
+`scope` or `shared_by`, or if one of COUNT_VARIABLES is wrong. The run then has no rates, totals or
+other findings, and its FLOPs counters do not rise.
+"""
 
 from perfd.accounting._kinds import AMBIGUOUS_SCOPE
 from perfd.accounting.findings._facts import RunFacts

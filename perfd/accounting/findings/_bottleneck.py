@@ -1,4 +1,17 @@
-"""Finds the one avoidable cause that takes the most of a run's recent step time."""
+"""Finds the one avoidable cause that takes the most of a run's recent step time.
+
+The cause must take 20% of that time, after at least 16 steps. `_windows/phase_times.py` says what
+is recent. Waits for data have their own finding, `slow_input`. The time that counts is:
+
+- `optimizer`, `rest`: that of the median rank.
+- `gc`: the same, and the waiting that collections on changing ranks cause.
+- `communication`: the transfer.
+- `waiting`: the wait for a rank that changes from step to step.
+- `padding`: its share of the passes.
+- `kernels`: if the passes run below 20% of the peak, their time beyond what they need at 40%.
+- `compile`, a named phase: that of the rank with the most. It is named if it has twice any other's.
+- `bubble`: the mean over the ranks.
+"""
 
 import statistics
 from collections.abc import Iterable

@@ -1,4 +1,8 @@
-"""Finds two live processes that claim the same rank."""
+"""Finds two live processes that claim the same rank.
+
+The run then has no rates, totals or other findings, and its counters hold both jobs' work. The
+finding clears when one process ends. It comes back when both have ended.
+"""
 
 from perfd.accounting._kinds import DUPLICATE_RANK
 from perfd.accounting._state.attempts import RankProcess

@@ -1,4 +1,4 @@
-"""Finds the rank that failed first."""
+"""Finds the rank that failed first. `_evidence/crash.py` has the rules."""
 
 from perfd.accounting._kinds import FAILED_RANK
 from perfd.accounting.findings._facts import RunFacts

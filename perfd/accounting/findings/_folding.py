@@ -1,4 +1,10 @@
-"""Leaves out the findings that another one explains, so that one fault gives one finding."""
+"""Leaves out the findings that another one explains, so that one fault gives one finding.
+
+- `slow_device` explains `throttled` on its rank, and `failed_rank` explains `hung_rank` on its
+  rank.
+- `slow_pipeline_stage` explains a `bottleneck` in the bubble.
+- A slow rank, stage or loader explains `slowdown`. So does a bottleneck that has grown.
+"""
 
 from dataclasses import replace
 

@@ -1,4 +1,15 @@
-"""Finds the rank that a hang began with: by the stacks, or else by its snapshots."""
+"""Finds the rank that a hang began with: by the stacks, or else by its snapshots.
+
+The first of these rules that applies decides:
+
+1. Some ranks fell silent while their peers still reported.
+2. The stacks and collectives show the cause, by the rules in `_evidence/hang.py`.
+3. A minority is a step behind, or is inside its loader or a pause. On a CPU, it may also be inside
+   a pass or compute(). This needs no stacks, so it works with older clients too.
+
+In rule 3, a minority is up to half of a pipeline stage's ranks if the whole run reports to this
+daemon. Otherwise it is up to a quarter.
+"""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,8 @@
-"""Finds ranks that get more work in each step than their peers."""
+"""Finds ranks that get more work in each step than their peers.
+
+A rank must get 1.15 times its peers' FLOPs, beyond what a higher peak explains. The FLOPs include
+padding and recomputation. Without FLOPs, it compares tokens.
+"""
 
 from perfd.accounting._kinds import IMBALANCE
 from perfd.accounting._state.attempts import RankProcess

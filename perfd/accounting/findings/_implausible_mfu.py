@@ -1,4 +1,7 @@
-"""Finds an MFU above the peak, which means that the counts or the peak are wrong."""
+"""Finds an MFU above 100%, which means that the counts or the peak are wrong.
+
+The run still shows that MFU, but has no breakdown of the peak.
+"""
 
 from perfd.accounting._kinds import IMPLAUSIBLE_MFU
 from perfd.accounting.findings._facts import RunFacts

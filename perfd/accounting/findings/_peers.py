@@ -2,6 +2,9 @@
 
 Step time cannot show a slow rank, because collectives make it equal on all ranks. So the detectors
 compare time per FLOP, waits for data and work per step.
+
+A difference in time per FLOP or in work must also be at least five standard errors. So varying
+batches delay a finding, and do not cause one.
 """
 
 import math

@@ -1,4 +1,12 @@
-"""Finds ranks that take more time for each FLOP than their peers."""
+"""Finds ranks that take more time for each FLOP than their peers.
+
+A rank must take 1.15 times its peers' time per FLOP, and be busy for 2% more of the step. That time
+is in the forward and backward passes without their waits, or else in compute(). The FLOPs include
+padding and recomputation.
+
+If that time holds a collective that perfd does not see, the fast ranks wait in it. The slow device
+is then not found.
+"""
 
 from perfd.accounting._kinds import MOST_OF_A_KIND, SLOW_DEVICE
 from perfd.accounting._state.attempts import RankProcess

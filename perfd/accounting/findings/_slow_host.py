@@ -1,4 +1,10 @@
-"""Finds ranks that hold the others up in garbage collection, the optimizer or their own code."""
+"""Finds ranks that hold the others up in garbage collection, the optimizer or their own code.
+
+A rank must spend 10% more of a step there than its peers, and 1.5 times as long for the same work.
+Its peers must wait for it.
+
+Named phases do not count. If one rank alone runs one, it shows as a loss or as a `bottleneck`.
+"""
 
 from perfd.accounting._causes import cause_of
 from perfd.accounting._kinds import MOST_OF_A_KIND, SLOW_HOST

@@ -1,4 +1,12 @@
-"""Finds ranks, or whole runs, that wait for data."""
+"""Finds ranks, or whole runs, that wait for data.
+
+A rank must wait twice as long as its peers, and for 10% more of the time. The finding has no rank
+if most ranks wait for 10% of the time. A rank's few longest waits do not count.
+
+- The time that a peer spends in frequent pauses is taken off a rank's waits. That can hide a small
+  fault.
+- A wait that the GPU works through still counts, unless the device's events show that work.
+"""
 
 from perfd.accounting._kinds import SLOW_INPUT
 from perfd.accounting._state.data_waits import data_ratio

@@ -1,4 +1,13 @@
-"""Finds the stage of a pipeline that the other stages wait for."""
+"""Finds the stage of a pipeline that the other stages wait for.
+
+A stage must work 1.15 times as long as the median of the others, and for 5% more of the step, after
+at least 16 steps. Work is the time in the passes, in waits for data and on the host. `cause` is the
+part with the most extra time. `step_time_ratio` is the share of a step that equal stages would
+save.
+
+All stages must report to this daemon. With a daemon on each node, only the rules and `perfd top`
+can find it, so no node's record has it.
+"""
 
 import statistics
 

@@ -1,4 +1,8 @@
-"""Finds a run that is slower than it was earlier in this attempt."""
+"""Finds a run that is slower than it was earlier in this attempt.
+
+Its FLOPs per second outside pauses and stalls must be down by 12%. Without FLOPs, it uses tokens.
+`_windows/changepoint.py` has the method.
+"""
 
 from perfd.accounting._kinds import SLOWDOWN
 from perfd.accounting._state.slowdown import RunSlowdown

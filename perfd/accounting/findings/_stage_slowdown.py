@@ -1,4 +1,7 @@
-"""Finds preparation stages, such as tokenizing, that have slowed down."""
+"""Finds preparation stages, such as tokenizing, that have slowed down.
+
+The stage's rate must have halved. `_windows/changepoint.py` has the method.
+"""
 
 from perfd.accounting._kinds import STAGE_SLOWDOWN
 from perfd.accounting._windows.stages import StageDrop

@@ -1,4 +1,7 @@
-"""Finds ranks whose GPU is slowed by heat, its power brake or its hardware."""
+"""Finds ranks whose GPU is slowed by heat, its power brake or its hardware.
+
+That must be so at 30% of the rank's snapshots in --window, and at three or more.
+"""
 
 from perfd.accounting._kinds import THROTTLED
 from perfd.accounting.findings._facts import RunFacts

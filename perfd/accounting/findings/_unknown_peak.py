@@ -1,4 +1,8 @@
-"""Finds devices whose peak is not known."""
+"""Finds devices whose peak is not known.
+
+A device has no peak for the run's precision, or one of PEAK_VARIABLES is wrong. The run then has no
+MFU, and that rank adds nothing to the run's FLOPs and capacity counters.
+"""
 
 from perfd.accounting._kinds import UNKNOWN_PEAK
 from perfd.accounting.findings._facts import RunFacts
