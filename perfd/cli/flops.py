@@ -18,9 +18,37 @@ _CONVENTIONS: tuple[Attention, ...] = get_args(Attention)
 _MOST_SUGGESTIONS = 6
 _ONLY_FOR_FORMULAS = ("recompute", "early_stop", "lora", "frozen", "frozen_layers", "mtp")
 _ONLY_FOR_COUNTS = ("target_len", "image_size")
+_EPILOG = """\
+a model without a formula:
+  perfd builds it on torch's meta device, and counts one forward and one
+  backward pass. That needs torch and transformers, and takes some seconds.
+  The class is the one in `architectures`, or else the usual one for training.
+  --lm-head chooses the class with an LM head, and --no-lm-head the bare model.
+
+  An encoder-decoder's tokens are its source and its target together. For
+  Whisper, --seq-len is the transcript, and for CLIP the caption. An image
+  model has no tokens. A vision-language model is counted without images.
+
+  The count has only full attention, and no parts. All weights train, and
+  nothing is recomputed. It follows transformers' plain PyTorch code, also for
+  linear attention. It fails for a model that needs real values, such as
+  Longformer, or other inputs, such as wav2vec 2.0. Then run a real step in
+  perfd.flops.count().
+
+keys of --json (in FLOPs and ratios; null for a figure that does not apply):
+  version, model_type, seq_len
+  flops_source  "formula" or "counted"
+  architecture  the class of transformers that was counted
+  sample        any of tokens, target_tokens, image_size and audio_frames
+  peak          device, precision, flops_per_second, source
+  causal, full  parts, flops_per_token, flops_per_sample,
+                recompute_flops_per_token, flops_per_second_per_device,
+                mfu_ratio, hfu_ratio
+"""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _EPILOG
     add = parser.add_argument
     add(
         "config",

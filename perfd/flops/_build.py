@@ -40,23 +40,42 @@ def from_config(
 ) -> Model:
     """Return a `Model` that computes the training FLOPs of the model that a config describes.
 
+    perfd ignores `quantization_config`, because quantisation changes the peak and not the FLOPs.
+
     Args:
         config: Hugging Face's config, as an object, a dict, or the path of a config.json or of its
-            folder. It may also be a model's config from Megatron or torchtitan. Megatron's config
-            also sets `recompute` and `mtp`, unless you pass them.
+            folder. From Megatron: a TransformerConfig, a GPTModelConfig or HybridModelConfig, a
+            provider of Bridge's, or Megatron-LM's `args`, also as a dict or a JSON file. These
+            also set `recompute` and `mtp`, unless you pass them. From torchtitan:
+            `trainer.model_config` (`model_args` in 0.2), a ModelSpec, or since 0.3 the trainer's
+            config.
         attention: "causal" counts only the token pairs that the masks and windows allow. "full"
-            counts every pair.
-        recompute: What runs again for the backward pass: "none", "core_attn", "full_attn", "full".
-        early_stop: With recompute="full", stop recomputing each layer early, as torch's
-            checkpointing does with use_reentrant=False.
+            counts every pair, so it is far above the work of sparse attention on long documents.
+            An encoder attends in both directions under both.
+        recompute: What runs again for the backward pass: "none", "core_attn" (the scores, and
+            linear attention's recurrence), "full_attn" (also attention's projections) or "full"
+            (every layer, but not the head). It raises HFU, never MFU.
+        early_stop: With recompute="full", skip a layer's last projection if nothing needs its
+            output. torch's checkpointing does that with use_reentrant=False, the default in
+            transformers 5.
         lora: A LoRA rank for all linear layers, or PEFT's LoraConfig as an object, a dict, a file
-            or a folder.
+            or a folder. The base model is frozen, except for `modules_to_save`. A rank leaves out
+            the head, but adapts a vision tower. The targets are module names of transformers, or
+            of Megatron for its configs. An adapter on experts counts as a plain adapter on each
+            active expert. The routed experts of qwen3_5_moe, gemma4, llama4, deepseek_v4 and
+            nemotron_h get none, because PEFT's `target_modules` do not reach them.
         frozen: The frozen parts: any of "embeddings", "head", "language", "vision" and "projector".
+            They get no adapters. If a tower or its adapters train, every batch pays for a backward
+            pass through all of the language model. To train on text alone, freeze the last two.
         frozen_layers: How many of the language model's first layers are frozen.
         mtp: The number of multi-token prediction layers that run. True uses the config's number.
-        lm_head: Whether the LM head runs. Default: True, unless a config shows that it does not.
+            Each costs a projection, the model's last layer and the head.
+        lm_head: Whether the LM head runs. The default follows `architectures` and LoRA's
+            `task_type`. So pass False to train a classifier from a language model's checkpoint.
+            A classifier's own head is too small to count.
         input_gradients: Any of "language" and "vision", if their embeddings are made to require
-            gradients. The backward pass that this adds counts as recomputation.
+            gradients. transformers 5 does that to both for checkpointing. The backward pass that
+            this adds counts as recomputation.
         no_recompute_layers: The numbers of the language model's layers that `recompute` skips.
         no_recompute_vision_layers: The same for the vision tower.
         vocab_size: The vocabulary size. Pass it with Megatron's TransformerConfig, which has none.

@@ -13,7 +13,11 @@ def count(step_fn: Callable[[], object], formulas: Mapping[str, Formula] | None 
 
     `step_fn` should run one forward and one backward pass, without checkpointing or torch.compile.
     Attention is counted in full, even if it has a mask. `formulas` adds formulas for more
-    operators, with keys of the form "namespace::name".
+    operators, with keys of the form "namespace::name". A formula takes the operator's arguments,
+    with shapes in place of tensors.
+
+    The step really runs, so zero the gradients afterwards. The result holds for batches of that
+    shape, padding included. It misses kernels that bypass torch's dispatcher, as Triton's can.
 
     Raises:
         ValueError: `step_fn` ran none of these operators, or ran an operator that has no formula.

@@ -1,4 +1,8 @@
-"""Llama 4's language model."""
+"""Llama 4's language model.
+
+Chunks start at each document's first token. transformers starts them at the row's first token, so a
+packed row that is longer than a chunk has a slightly different number of pairs.
+"""
 
 from perfd.flops._config import Config
 from perfd.flops._feed_forward import GATED, active_experts, as_parameters, branch

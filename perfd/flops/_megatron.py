@@ -1,4 +1,8 @@
-"""Describes a model from Megatron's own config. Its modules have Megatron's names."""
+"""Describes a model from Megatron's own config. Its modules have Megatron's names.
+
+Megatron's own formula is causal too, and also has the padded vocabulary. But it leaves out the
+router, ignores windows, and counts linear attention a little differently.
+"""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -21,7 +25,8 @@ from perfd.flops._shapes import (
 from perfd.flops._training import Recompute
 
 # Each of these keys changes the work in a way that has no formula here. Those after the first
-# line are from mcore-bridge, Megatron-Bridge and NeMo.
+# line are from mcore-bridge, Megatron-Bridge and NeMo. These choose the windows of Gemma and the
+# chunks of Llama 4 in code.
 _WITHOUT_A_FORMULA = (
     *("heterogeneous_block_specs", "enable_mhc_connections", "wide_residual"),
     *("enable_hyper_connections", "hc_count", "ple_layer_ids", "engram_enabled"),
@@ -254,7 +259,7 @@ def recomputation(config: Config) -> tuple[Recompute | Callable[[Matmul], bool],
         return "none", set()
     if config.get("recompute_method") != "block":
         return "full", set()
-    # Each chunk of the pipeline recomputes its first layers.
+    # Each chunk of the pipeline recomputes its first layers. This assumes chunks of equal size.
     chunks = config.size("pipeline_model_parallel_size", 1)
     chunks *= config.size("virtual_pipeline_model_parallel_size", 1)
     size, first = -(-_layers(config) // chunks), config.size("recompute_num_layers", least=0)

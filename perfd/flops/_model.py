@@ -30,7 +30,7 @@ class Model:
         self.model_type = model_type
         self.attention = attention
         self.has_vision = tower is not None
-        # The sliding window, if it lowers the count.
+        # The sliding window, or the top k of DeepSeek-V3.2 and GLM-5, if it lowers the count.
         self.window = language.window if attention == "causal" else None
         self._labelled = CausalFlops if attention == "causal" else FullFlops
         self._parts = reading.model.parts
@@ -75,13 +75,22 @@ class Model:
     ) -> dict[str, Any]:
         """Return a batch's work, as the arguments of `perfd.client.report`.
 
+        Each document is a sample, and attends only to itself. If packed documents attend to one
+        another, pass the rows' lengths. Unlike the client, this raises for a wrong argument.
+
+        `flops` labels the run with its attention convention, if the first report passes it on
+        unchanged. If you add batches up, or use tensors, call `init(attention=model.attention)`.
+
         Args:
-            lengths: The length of each document, image tokens included. perfd does not read a
-                tensor that is on a GPU. It then returns the counts as tensors too.
+            lengths: The length of each document, image tokens included. perfd does not read or
+                check a tensor that is on a GPU. It then returns the counts as tensors too.
             padded_to: The row length, if each document was padded to a row of its own.
-            padding: Positions of padding at the ends of packed rows.
-            images: For llava, gemma3 and llama4, the number of images. For Qwen, a (t, h, w) grid
-                for each image.
+            padding: Positions of padding at the ends of packed rows. They pay for the weights, but
+                not for attention. This and `padded_to` must be plain integers.
+            images: For llava and gemma3, the number of images. For llama4, the number of tiles:
+                `len(pixel_values)`. For Qwen, a (t, h, w) grid for each image or video, as in
+                `image_grid_thw`. It may be a GPU tensor. Without it, the tower and its projector
+                cost nothing.
         """
         if type(lengths) is not list and is_on_a_device(lengths):
             return self._batch_on_a_device(lengths, padded_to, padding, images)
@@ -140,7 +149,9 @@ class Model:
     ) -> dict[str, Any]:
         """Return the same as `batch`, from sums over the documents.
 
-        Each sum may be a tensor. perfd does not read its value.
+        Each sum may be a tensor. perfd does not read its value. Square the lengths as int64,
+        because int32 overflows above 46,340. Llama 4 and DeepSeek-V4 need `batch`: their chunks
+        and compressed keys do not follow from sums.
 
         Args:
             tokens: The sum of the lengths.

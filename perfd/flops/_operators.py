@@ -1,4 +1,8 @@
-"""Formulas for the operators that torch's counter leaves out or gets wrong."""
+"""Formulas for the operators that torch's counter leaves out or gets wrong.
+
+It reads attention on the CPU, grouped experts, fused RNNs and matrix-vector products as 0. Here,
+the backward pass of fused attention is twice its forward pass, on every device.
+"""
 
 import math
 import re

@@ -2,6 +2,13 @@
 
 Since 0.3, a config is a tree with a node for each module. A matmul or a class that is not known
 here is refused. `_torchtitan_args` has the flat configs of 0.2.
+
+Under "full", each size of each family is within 0.3% of torchtitan's own figure, except that:
+- 0.2 leaves out a tied head. For Qwen3 0.6B, perfd's figure is 17% higher at 4,096 tokens, and up
+  to 35% on short rows.
+- 0.3 leaves out the delta rule, and the attention and the head of multi-token prediction. It adds
+  the FLOPs of Muse Glimmer's vision tower to each token.
+- 0.4 follows sliding windows, and "full" does not.
 """
 
 import dataclasses
@@ -12,6 +19,7 @@ from perfd.flops._config import Config, ConfigError
 from perfd.flops._shapes import BlockShape, Language, Linear, Part, Product, Scores, Sublayer
 from perfd.flops._torchtitan_args import translate
 
+# qwen3_5 also has Qwen3.6 and Qwen3.8.
 _FAMILIES = ("llama3", "qwen3", "qwen3_5", "deepseek_v3", "kimi_k2_7", "gpt_oss", "muse_glimmer")
 _DELTA_RULE_MATMULS = 3
 _MOST_DEPTH = 16

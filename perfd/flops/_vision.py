@@ -1,4 +1,11 @@
-"""Vision towers, with the projectors that turn their patches into the language model's tokens."""
+"""Vision towers, with the projectors that turn their patches into the language model's tokens.
+
+A tower's attention is counted as it runs, under both conventions. transformers also runs the layers
+after llava's feature layer, so their forward pass counts.
+
+In Gemma 3 and Gemma 4, image tokens also attend to later tokens of the same image, inside the
+language model. The "causal" convention does not count those pairs.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple

@@ -2,6 +2,15 @@
 
 `select` picks the arrays that say where those are, and reads no value. `read_layout` reads these
 arrays once they are on the host.
+
+The rules are:
+- The zeros of `attention_mask` are padding. The mask may number the documents, or be over pairs of
+  positions.
+- A document begins where `position_ids` start again. Without them, `cu_seq_lens_q` gives the
+  bounds.
+- In a row without a mask, pad tokens at the end are padding if they have no label or no position.
+- An encoder-decoder's source and target are both tokens. The target's padding is where
+  `decoder_attention_mask` is 0, or else where `labels` are -100.
 """
 
 import operator

@@ -1,4 +1,9 @@
-"""Finds the positions on which a model's LM head ran. In a small model it is much of the work."""
+"""Finds the positions on which a model's LM head ran. In a small model it is much of the work.
+
+TRL's fused losses run the head again in the backward pass, which counts only for HFU. HFU leaves
+out the further passes that TRL's distillation makes over a vocabulary above 32,768. If only the
+number of positions is known, they count as real tokens first, and as padding after that.
+"""
 
 import inspect
 import math

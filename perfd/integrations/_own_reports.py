@@ -1,6 +1,9 @@
 """Finds out whether a script or an object's methods call perfd's `report()`, without running them.
 
 It reads bytecode, because a notebook or `python -c` has no source file.
+
+perfd does not count for such code, so that no batch counts twice. If this search misses the code,
+the first `report()` on any rank removes perfd's own counts.
 """
 
 import dis

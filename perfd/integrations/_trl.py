@@ -1,4 +1,8 @@
-"""Gives the parts of a TRL trainer's step their names."""
+"""Gives the parts of a TRL trainer's step their names.
+
+They are `generation`, `reward`, `reference` (also the old policy, or a teacher) and `weight_sync`
+(sending the weights to vLLM).
+"""
 
 import inspect
 from collections.abc import Callable

@@ -46,6 +46,11 @@ class PerfdCallback(*_callback_classes()):  # type: ignore[misc]
 
     It takes the arguments of `perfd.client.init`, and `work`: a function from a batch to a dict
     of `report`'s arguments. Without `work`, it counts the calls of the module's models.
+
+    The loggers get `mfu`, from 0 to 1, and `tokens_per_second_per_device`. All of `training_step`
+    is the phase `forward`. Rank 0's totals are saved in the checkpoint. With several ranks, each
+    rank's are also in `.perfd/FILE/` beside it, except on remote storage.
+    `help(perfd.integrations)` has the rules for all callbacks.
     """
 
     def __init__(self, run: str | None = None, *, work: WorkOf | None = None, **options: Any):

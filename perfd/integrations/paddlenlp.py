@@ -1,6 +1,8 @@
 """Counts PaddleNLP's Trainer, which PaddleMIX uses too.
 
 trainer = Trainer(..., callbacks=[PerfdCallback()])
+
+Importing this module wraps `Trainer.train`, to see the exception that ends a training.
 """
 
 import time
@@ -27,6 +29,11 @@ class PerfdCallback(TrainerEvents, TrainerCallback):  # type: ignore[misc]
 
     It takes the arguments of `perfd.client.init`, among them `warmup_steps`, and `work`: a function
     from a batch to a dict of `report`'s arguments, for a model that perfd cannot count.
+
+    The logs get `mfu` and `hfu`, from 0 to 1, `hardware_tflops_per_card`,
+    `tokens_per_second_per_card` (with padding), `effective_tokens_per_second_per_card` (without)
+    and `save_seconds`. Each rank's totals are saved in `checkpoint-N/perfd_state_RANK.json`.
+    `help(perfd.integrations)` has the rules for all callbacks.
     """
 
     _batches: BatchCounter

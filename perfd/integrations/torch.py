@@ -34,8 +34,14 @@ def attach(
 ) -> None:
     """Count the training loop that follows, and report it to the daemon.
 
+    Call it before a compiled model first runs. With Megatron, call it before
+    `get_forward_backward_func()`. With torchtitan, call it before you make the trainer.
+    Each call starts a new run, whose first step is in the totals but in no rate.
+
     Args:
-        model: The model. Without it, perfd finds the modules that train.
+        model: The model. Without it, perfd finds the modules that train. Pass it if you have
+            already made a DeepSpeed engine, or if you pass `work` and the script calls several
+            modules.
         optimizer: The optimizer whose `step()` ends a step. It may be any object with that method.
             Without it, perfd watches all of torch's optimizers.
         loader: A loader whose waits perfd should time. Every DataLoader is timed even without this.

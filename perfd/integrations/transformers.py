@@ -1,6 +1,8 @@
 """Counts Hugging Face's Trainer, and the trainers of TRL, ms-swift and LLaMA-Factory.
 
 trainer = Trainer(..., callbacks=[PerfdCallback()])    # or attach(trainer)
+
+Importing this module wraps `Trainer.train`, to see the exception that ends a training.
 """
 
 from collections.abc import Callable, Mapping
@@ -31,6 +33,10 @@ class PerfdCallback(TrainerEvents, TrainerCallback):  # type: ignore[misc]
 
     It takes the arguments of `perfd.client.init`, and `work`: a function from the model's inputs
     to a dict of `report`'s arguments, for a model that perfd cannot count.
+
+    The logs get `mfu`, from 0 to 1, and `tokens_per_second_per_device`. Each rank's totals are
+    saved in `checkpoint-N/perfd_state_RANK.json`. `help(perfd.integrations)` has the rules for all
+    callbacks.
     """
 
     _probe: Probe

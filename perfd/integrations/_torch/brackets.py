@@ -1,6 +1,12 @@
 """Wraps the places at which a compilation or a wait for other ranks begins and ends.
 
 `hooks` has the passes. A place that this torch lacks costs only its phase.
+
+These waits are the phase `communication`:
+- DDP: from the last gradient to the end of `backward()`, and the broadcast of buffers.
+- FSDP1, FSDP2 and ZeRO: on a GPU, the time for which the step's stream waits for their streams. On
+  a CPU, their collectives.
+- torch.distributed and DTensor: a blocking collective, or `wait()` on an asynchronous one.
 """
 
 import functools

@@ -3,6 +3,9 @@
 Most calls name their inputs, and their output shows where the head ran. Other calls hide the
 batch: a wrapper module changes it, or a loss calls the backbone itself. Then the calls of the
 backbone and of the head are followed.
+
+If torch.compile hides those calls, the outer call's batch counts as one plain call, or else the
+loader's batch does.
 """
 
 import math

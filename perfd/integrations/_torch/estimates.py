@@ -2,6 +2,10 @@
 
 FLOPs are nearly always a polynomial in a batch's sizes. Once the measurements confirm one, it gives
 the count for each shape between them. This is pure arithmetic, with time as an argument.
+
+If the count varies for one shape, as with dropped layers or experts, the mean of the latest
+measurements is used. A change that is in neither the shapes nor the autograd graph is missed until
+`Budget.is_due`. An example is an image size that the model gets as a number.
 """
 
 import importlib

@@ -1,4 +1,12 @@
-"""Counts a training loop that has no trainer. Its optimizers show where a step ends."""
+"""Counts a training loop that has no trainer. Its optimizers show where a step ends.
+
+Several optimizers in a row, such as Muon and AdamW, end one step. A step that GradScaler skips
+counts too, because its work was done. The numbers go on from the step in an optimizer's loaded
+state, if that is on the CPU. Otherwise they start at 1.
+
+A call under `no_grad`, after a switch from `train()` to `eval()`, begins an `eval` pause. The pause
+lasts until training goes on. It does not begin inside a named phase of this step.
+"""
 
 import atexit
 import os

@@ -2,6 +2,12 @@
 
 One call of a schedule is one step. The passes and the pipeline's waits are timed at the functions
 that Megatron's own timers are around. Those timers stay as they are: they synchronise the device.
+
+A step ends before its optimizer runs, so the last step's optimizer is in no rate. The phase
+`optimizer` includes Megatron's clipping. The run ends as `exited` when its processes end.
+
+A step that is one CUDA graph is all `forward`, and has no bubble. perfd cannot count packed rows in
+it.
 """
 
 import inspect

@@ -2,6 +2,10 @@
 
 Only the first stage has token ids. So each stage reads the input of its stack of layers, together
 with the packed lengths or the mask that its attention gets.
+
+A row without a mask or packed lengths counts in full, as in Megatron's own formula. Padding inside
+the packed lengths also counts as tokens, unless a `padding_mask` covers the whole row. NeMo packs
+that way at the end of a row, and a rank has no such mask under context parallelism.
 """
 
 import sys

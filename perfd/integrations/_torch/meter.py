@@ -1,6 +1,9 @@
 """Gives the FLOPs of each micro-batch of a model without a formula: measured, or from earlier ones.
 
 A micro-batch is a backward pass with the calls before it. It is measured as a whole, or not at all.
+
+A step with a micro-batch that is neither measured nor estimated has no FLOPs. MFU then comes from
+the other steps, and `trained_flops` is absent.
 """
 
 import contextlib

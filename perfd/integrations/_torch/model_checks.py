@@ -1,4 +1,7 @@
-"""Checks that a live torch model is the one that its config describes."""
+"""Checks that a live torch model is the one that its config describes.
+
+If it is not, the probe counts the FLOPs in place of the formula.
+"""
 
 import re
 from typing import Any

@@ -1,4 +1,9 @@
-"""Times each optimizer's `step()`, without the closure that it calls."""
+"""Times each optimizer's `step()`, without the closure that it calls.
+
+The optimizer gets a wrapper around its closure. It gets none under torch.compile, or if the closure
+is an object of the script's own class. The closure's code outside the passes then counts as
+`optimizer`.
+"""
 
 import functools
 import sys

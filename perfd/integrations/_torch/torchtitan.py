@@ -1,6 +1,9 @@
 """Counts torchtitan 0.2 to 0.4 under `perfd run`.
 
 It wraps `Trainer.train`. For the time of that call, it also wraps some methods of the one trainer.
+
+One call of `train_step` is one step. The run is `finished` when `train` returns. The 2 s that
+torchtitan sleeps at its end count as `other`.
 """
 
 import sys

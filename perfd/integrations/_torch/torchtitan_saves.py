@@ -2,6 +2,9 @@
 
 torchtitan reads no such file, so a checkpoint loads without perfd. It removes the file with the
 folder when it purges old checkpoints.
+
+torchtitan waits for an asynchronous save's copy to the host inside the step, so that wait is no
+pause. Remote storage and torchft get no state.
 """
 
 from collections.abc import Callable
