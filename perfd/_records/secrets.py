@@ -90,7 +90,7 @@ class Secrets:
         return _KNOWN_FORM.sub(HIDDEN, text)
 
     def hide(self, value: Any, key: str = "") -> Any:
-        """Copy a record or a summary, without the secrets that an exception's message repeats."""
+        """Copy a record, a summary or a log's lines, without the secrets in their messages."""
         if isinstance(value, dict):
             return {name: self.hide(each, name) for name, each in value.items()}
         if isinstance(value, list):

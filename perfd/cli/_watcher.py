@@ -7,6 +7,7 @@ from collections import defaultdict
 from typing import Any
 
 from perfd._records.journal import Journal
+from perfd._records.secrets import Secrets
 from perfd.cli._launch import Launch
 from perfd.cli._messages import say
 from perfd.client._notices import StallLog
@@ -32,6 +33,7 @@ class Watcher:
         launch: Launch,
         interval_seconds: float,
         log_path: str | None,
+        secrets: Secrets,
     ) -> None:
         self.problem: str | None = None  # with the latest look
         self._launch = launch
@@ -41,6 +43,7 @@ class Watcher:
         self._path = f"{RUNS_PATH}?tag={tag}"
         self._interval_seconds = interval_seconds
         self._log_path = log_path
+        self._secrets = secrets
         self._log_has_failed = False
         self._looked_at = time.monotonic()
         self._stopped = threading.Event()
@@ -84,10 +87,8 @@ class Watcher:
 
     def _log(self, path: str, runs: list[dict[str, Any]]) -> None:
         head = {"version": LOG_VERSION, "time": round(time.time(), 3)}
-        lines = [
-            head | {key: value for key, value in run.items() if key not in _NOT_LOGGED}
-            for run in runs
-        ]
+        logged = [{key: run[key] for key in run if key not in _NOT_LOGGED} for run in runs]
+        lines = [head | run for run in self._secrets.hide(logged)]
         try:
             with open(path, "a", encoding="utf-8") as file:
                 file.write("".join(json.dumps(line) + "\n" for line in lines))

@@ -131,7 +131,7 @@ def main(arguments: argparse.Namespace) -> int:
         writer = Writer(folder, say, is_private=not settings.records, secrets=secrets)
     with contextlib.closing(writer) if writer else contextlib.nullcontext():
         launch = Launch(secrets.command, writer)
-        _supervise(supervisor, command, launch, replace(settings, records=None), arguments)
+        _supervise(supervisor, command, launch, secrets, replace(settings, records=None), arguments)
 
     summary = secrets.hide(launch.summary())
     reports = {
@@ -150,6 +150,7 @@ def _supervise(
     supervisor: Supervisor,
     command: list[str],
     launch: Launch,
+    secrets: Secrets,
     settings: Settings,
     arguments: argparse.Namespace,
 ) -> None:
@@ -174,7 +175,7 @@ def _supervise(
         environ = {**os.environ, "PERFD_URL": url, "PERFD_TAG": tag, **_token_variables(settings)}
         _set_python_path(environ, attach=not (arguments.no_attach or options.disabled))
         connection = Reader(url, settings.token, settings.read_token, _TIMEOUT_SECONDS)
-        watcher = Watcher(connection, tag, launch, options.interval, arguments.log)
+        watcher = Watcher(connection, tag, launch, options.interval, arguments.log, secrets)
         launch.start()
         watcher.start()
         try:

@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 
+from perfd._records.secrets import Secrets
 from perfd.cli import _watcher
 from perfd.cli._launch import Launch
 from perfd.cli.run import _report_ending
@@ -115,7 +116,8 @@ def test_an_ending_is_under_the_write_rule_and_is_checked(serve):
 def test_200_finished_trials_add_nothing_to_the_log(serve, tmp_path):
     daemon, log = serve(), tmp_path / "log.jsonl"
     with contextlib.closing(Connection(daemon.url, None, 30, 1 << 28)) as connection:
-        watcher = _watcher.Watcher(connection, "t", launch := Launch(["sweep"], None), 2.0, log)
+        launch = Launch(["sweep"], None)
+        watcher = _watcher.Watcher(connection, "t", launch, 2.0, log, Secrets((), {}))
         for trial in range(200):
             daemon.post(snapshot(f"trial-{trial}", 5, tag="t", status="finished"))
         daemon.post(snapshot("live", 5, tag="t"))

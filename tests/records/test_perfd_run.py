@@ -113,11 +113,14 @@ def test_no_secret_is_stored(perfd_run, perfd, tmp_path):
     perfd_run(
         "--summary",
         summary,
+        "--log",
+        log := tmp_path / "log.jsonl",
         runs=runs,
         more=["--hf-token", "hunter2hunter2", "--lr", "3e-4", "\udcff"],
     )
     (path,) = perfd.folder.iterdir()
-    assert b"hunter2" not in path.read_bytes() + summary.read_bytes()
+    assert b"hunter2" not in path.read_bytes() + summary.read_bytes() + log.read_bytes()
+    assert "OSError: *** was refused" in log.read_text()
     assert stat.S_IMODE(summary.stat().st_mode) == 0o600
     assert "--hf-token '***' --lr 3e-4" in perfd("report").out
     assert "OSError: *** was refused" in perfd.out
