@@ -164,7 +164,9 @@ class Figures(Rates):
     flops_source: FlopsSource | Literal["mixed", ""] = described(
         "Where the FLOPs come from. Empty if there are none, or if the client does not say.", ""
     )
-    peak_source: PeakSource | Literal["mixed"]
+    peak_source: PeakSource | Literal["mixed"] = described(
+        "Where the peak comes from. `unknown` if there is none, and `mixed` if the ranks differ."
+    )
     peak_flops_per_second: float | None = described("The peak of all the run's devices together.")
     device_peak_flops_per_second: float | None = described("The mean peak of one device.")
     trained_tokens: int | None = described(

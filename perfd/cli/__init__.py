@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import textwrap
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -9,6 +10,7 @@ from perfd._version import __version__
 from perfd.cli._messages import CommandError, say
 
 _USAGE_ERROR = 2
+_HELP_WIDTH = 79
 _COMMANDS = (
     *("serve", "run", "runs", "report", "compare", "top", "stacks", "doctor", "flops"),
     *("calibrate", "dashboards", "simulate"),
@@ -42,7 +44,7 @@ def _build_parser() -> argparse.ArgumentParser:
         command = commands.add_parser(
             name,
             help=module.__doc__,
-            description=module.__doc__,
+            description=textwrap.fill(str(module.__doc__), _HELP_WIDTH),
             formatter_class=parser.formatter_class,  # keeps the lines of an epilog
             allow_abbrev=False,
         )

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import shlex
-import textwrap
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,14 +17,12 @@ from perfd.client._transport import Connection, DaemonError
 from perfd.protocol import HEALTH_PATH
 from perfd.server.settings import Settings, SettingsError, flag_of
 
-# The simulation is imported where it is used: it needs the daemon's modules, and every command
-# imports this file.
+# The simulation is imported where it is used: it needs the daemon's modules, and --help does not.
 if TYPE_CHECKING:
     from perfd.simulation.cluster import Cluster
     from perfd.simulation.live import OtherDaemon, OwnDaemons
 
 _DEFAULT_HOURS = 3
-_DEFAULT_NODES = 4
 _HISTORY_INTERVAL_SECONDS = 10.0  # between snapshots: quicker to make, and silent no later
 _ONLY_LIVE = {
     *("skip", "url", "listen", "token", "allow_from", "peaks", "records"),
@@ -33,7 +30,8 @@ _ONLY_LIVE = {
 }
 _EPILOG = """\
 With --central, the last port is that daemon's, and the nodes' daemons still
-read the GPUs. With --url, there are no GPU readings.
+read the GPUs. With --url, there are no GPU readings. With --tls-cert, the
+simulated ranks do not check the certificate, as the daemons are their own.
 
 --history writes a scrape of each daemon for every 15 s, for up to 168 hours,
 with job="perfd" and the node's name as instance. With four nodes, an hour is
@@ -46,36 +44,16 @@ The run pretrain uses H100s on all nodes but the last, at an MFU of 0.42. The
 other runs share the last node's A100s, under new names each hour."""
 
 
-class _HelpWithScript(argparse.RawDescriptionHelpFormatter):
-    """Lists the script after the epilog. It imports the simulation only to print this help."""
-
-    def add_text(self, text: str | None) -> None:
-        super().add_text(text)
-        if text == _EPILOG:
-            with contextlib.suppress(ModuleNotFoundError):  # after `pip install --no-deps`
-                super().add_text("\n".join(_script_lines()))
-
-
-def _script_lines() -> Iterator[str]:
-    from perfd.simulation import script
-    from perfd.simulation.cluster import Cluster
-
-    yield f"The script, by minute, with {_DEFAULT_NODES} nodes:"
-    for scene in script.scenes(Cluster(_DEFAULT_NODES - 1, Options.interval, central=False)):
-        lead = f"  {scene.minute:<7g}"
-        yield textwrap.fill(scene.text, 79, initial_indent=lead, subsequent_indent=" " * len(lead))
-
-
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog, parser.formatter_class = _EPILOG, _HelpWithScript
+    parser.epilog = _EPILOG
     add = parser.add_argument
     add(
         "--nodes",
         type=within(3, 64, int),
-        default=_DEFAULT_NODES,
+        default=4,
         metavar="N",
         help="simulate this many nodes with 8 GPUs each, from 3 to 64. The large run uses all "
-        f"nodes but one (default: {_DEFAULT_NODES})",
+        "nodes but one (default: 4)",
     )
     add(
         "--central",

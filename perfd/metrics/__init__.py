@@ -1,1 +1,1 @@
-"""The Prometheus exposition."""
+"""The catalog of metrics, and their Prometheus exposition."""

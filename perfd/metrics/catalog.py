@@ -283,7 +283,7 @@ _LOCAL = Group(
         _table(
             "device_seconds_total",
             "Device-seconds that this daemon's ranks spent on each activity. A step's time is "
-            "added when the step is reported.",
+            "added when the step is reported. It stays if a restart loses that step.",
             "activity",
             "counters.device_seconds",
         ),
@@ -366,8 +366,8 @@ _RANK = Group(
         ),
         _table(
             "memory_bytes",
-            "Memory of the rank's process, in bytes: resident on the host, and allocated, "
-            "reserved and peak on its device.",
+            "Memory of the rank's process, in bytes: resident on a Linux host, and allocated, "
+            "reserved and peak on all its devices.",
             "kind",
         ),
     ),

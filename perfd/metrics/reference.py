@@ -7,8 +7,8 @@ _INTRODUCTION = """\
 
 <!-- Generated from perfd/metrics/catalog.py by `make docs`. -->
 
-`GET /metrics` serves these series, as Prometheus text or OpenMetrics. Names that end in `_total` are
-counters, and the others are gauges. They use base units, and ratios go from 0 to 1. An unknown
+`GET /metrics` serves these series, as Prometheus text or OpenMetrics. Names that end in `_total`
+are counters, and the others are gauges. They use base units, and ratios go from 0 to 1. An unknown
 value is absent, never 0. [What the numbers mean](meanings.md) has definitions and queries.
 """
 _PROCESS = """\

@@ -1,4 +1,7 @@
-"""The daemon. The only package that imports FastAPI and uvicorn."""
+"""The daemon. It is the only package that imports FastAPI and uvicorn.
+
+`page/` has the files of its page, which the HTML report uses too.
+"""
 
 from perfd._compat import forward
 

@@ -143,7 +143,7 @@ class Settings:
         parse_switch,
         None,
         "leave the GPU metrics out of /metrics, for example if another exporter has them. The "
-        "daemon still detects each GPU's peak",
+        "daemon then leaves GPM and Xid events to that exporter. It still detects each GPU's peak",
     )
     no_rank_metrics: bool = _setting(
         False, parse_switch, None, "leave the per-rank metrics out of /metrics"

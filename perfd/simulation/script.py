@@ -1,7 +1,4 @@
-"""What happens in each hour of the simulation. A new kind of trouble is a scene here.
-
-The scenes set off every alert. tests/simulation/test_history.py lists the alerts by minute.
-"""
+"""What happens in each hour of the simulation. A new kind of trouble is a scene here."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -52,36 +49,24 @@ class Scene(NamedTuple):
 
 def play(cluster: Cluster, began_at: float, announce: Callable[[Scene], None]) -> None:
     """Put the script on the cluster's timeline, for good. It began at Unix time `began_at`."""
-    timeline, pretrain = cluster.timeline, _pretrain(cluster)
+    timeline = cluster.timeline
+    cards = [card for node in cluster.large for card in node.cards]
+    pretrain = Job(cluster, "pretrain", cards, _PRETRAIN, Options(total_steps=100_000))
 
     def perform(scene: Scene) -> None:
         announce(scene)
         scene.action()
 
     def begin_hour() -> bool:
-        for scene in _hour(cluster, pretrain, began_at):
+        # One name is one run, so each hour's small runs need names of their own.
+        stamp = time.strftime("%m%d-%H%M", time.gmtime(began_at + timeline.now))
+        faults = (*_faulty_gpu(cluster, began_at), *_refused_trainer(cluster))
+        for scene in (*_large_run(cluster, pretrain), *_shared_node(cluster, stamp), *faults):
             timeline.after(scene.minute * 60, partial(perform, scene))
         return True
 
     timeline.after(0, partial(perform, Scene(0, "pretrain starts", pretrain.start)))
     timeline.every(PERIOD_SECONDS, begin_hour)
-
-
-def scenes(cluster: Cluster) -> list[Scene]:
-    """Return an hour's scenes in the order of their minutes, without playing them."""
-    return sorted(_hour(cluster, _pretrain(cluster), 0), key=lambda scene: scene.minute)
-
-
-def _pretrain(cluster: Cluster) -> Job:
-    cards = [card for node in cluster.large for card in node.cards]
-    return Job(cluster, "pretrain", cards, _PRETRAIN, Options(total_steps=100_000))
-
-
-def _hour(cluster: Cluster, pretrain: Job, began_at: float) -> list[Scene]:
-    # One name is one run, so each hour's small runs need names of their own.
-    stamp = time.strftime("%m%d-%H%M", time.gmtime(began_at + cluster.timeline.now))
-    faults = (*_faulty_gpu(cluster, began_at), *_refused_trainer(cluster))
-    return [*_large_run(cluster, pretrain), *_shared_node(cluster, stamp), *faults]
 
 
 def _spell(target: object, switch: str, start: float, end: float, *texts: str) -> Iterator[Scene]:
@@ -134,7 +119,6 @@ def _shared_node(cluster: Cluster, stamp: str) -> Iterator[Scene]:
     trial = Job(cluster, f"trial-{stamp}", other, _SMALL)
     yield Scene(4, "trial starts under `perfd run`", trial.start)
     yield Scene(8, "trial is cancelled, which raises no alert", trial.cancel)
-    # It raises no alert, because it ends before PerfdBottleneck is due.
     grpo = Job(cluster, f"grpo-{stamp}", other, _GRPO)
     yield from lifetime(grpo, 9, 14, "grpo", ", and spends most of each step on generation")
     twins = [Job(cluster, f"twins-{stamp}", cards, _SMALL) for cards in (pair, other)]

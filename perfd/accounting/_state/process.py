@@ -136,7 +136,8 @@ class Process:
         # Past the stall limit, whether in a pause or not: its rates are 0.
         self.is_halted = self.idle_seconds > self.stall_limit_seconds
         self._silent_after = max(self._limits.stall_after, 3 * snapshot.interval_seconds)
-        # A process can outlive its command: briefly while it shuts down, or for good.
+        # A process can outlive its command: briefly while it shuts down, or for good. In the
+        # second case, it gets its own state back after --stall-after.
         has_lived_on = now - self.excused_until > self._silent_after
         if has_lived_on or snapshot.status == "finished":
             self.outcome = None

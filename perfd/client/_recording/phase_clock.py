@@ -1,5 +1,8 @@
 """Notes when the trainer enters and leaves each phase of a step. This runs on the hot path.
 
+Changes of phase are too frequent to queue one by one. They wait in a list, which goes with the next
+call that the recorder queues.
+
 Each change of phase costs an event on an accelerator, so after the first steps perfd samples:
 
 - Waits for data, compilations and named phases are timed in every step.
