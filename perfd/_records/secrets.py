@@ -1,8 +1,10 @@
 """Takes secrets out of a command line, so that a record can be attached to a ticket.
 
-It also hides the same values in an exception's message, in a record and in a summary. It cannot
-recognise a secret without a telling name or form, as in `-p hunter2`. A daemon does not know the
-command, so it hides only the keys with a known prefix.
+It cannot recognise a secret without a telling name or form, as in `-p hunter2`.
+
+An exception's message may repeat a secret. There, it hides the secrets of a known form, and the
+values of 8 characters or more from the command or the environment. It does not go by names there,
+because a message such as "missing key: lr" has no secret. A daemon knows no command.
 """
 
 import os
@@ -28,19 +30,26 @@ _KNOWN_FORM = re.compile(
     r"(?<![\w/-])(?P<secret>hf_[A-Za-z0-9]{20,}|(?:sk-|gh[pousr]_|github_pat_|glpat-|xox[abprs]-"
     r"|wandb_v1_|nvapi-|AKIA|ASIA|AIza)[\w-]{16,}|eyJ[\w-]+\.[\w-]+\.[\w-]+)"
 )
+_BEARER = re.compile(r"(?:\bbearer|authorization: *\w+) +(?P<secret>[\w.~+/=-]{6,})", re.IGNORECASE)
+_IN_A_URL = re.compile(r"://(?P<secret>[^/\s]+|[^/\s:]+:(?![0-9]+/)[^\s@]+)@")
 _PATTERNS = [
     re.compile(pattern, re.IGNORECASE | re.DOTALL)
     for pattern in (
         # One whole argument, such as --password=two words.
         rf"^(?=-|\S+$)[^\s=?/]*{_NAME}=(?P<secret>.+)$",
         # The others also look inside an argument, as in `sh -c '...'`, JSON or a URL.
-        r"(?:\bbearer|authorization: *\w+) +(?P<secret>[\w.~+/=-]{6,})",
-        r"://(?P<secret>[^/\s]+|[^/\s:]+:(?![0-9]+/)[^\s@]+)@",
+        _BEARER.pattern,
+        _IN_A_URL.pattern,
         rf"""{_NAME}\\?["']?\s*(?:=|:(?!//))\s*{_VALUE}""",
         rf"(?<!\S)-[\w.-]*?{_NAME}{_SPACE}(?!--|\\\n){_VALUE}",
         rf"\blogin{_SPACE}(?:-\S+{_SPACE})*(?P<secret>\w[\w.-]{{19,}})",
     )
 ]
+
+
+def _without_the_secret(match: re.Match[str]) -> str:
+    start, end = (at - match.start() for at in match.span("secret"))
+    return match[0][:start] + HIDDEN + match[0][end:]
 
 
 class Secrets:
@@ -73,8 +82,8 @@ class Secrets:
         return argument
 
     def _replace(self, match: re.Match[str]) -> str:
-        start, end = (at - match.start() for at in match.span("secret"))
-        return match[0][:start] + self._take(match["secret"]) + match[0][end:]
+        self._take(match["secret"])
+        return _without_the_secret(match)
 
     def _take(self, secret: str) -> str:
         if len(secret := secret.strip("\\\"'")) >= _SHORTEST_KNOWN:
@@ -87,7 +96,9 @@ class Secrets:
                 if secret[:_SHORTEST_PART] not in text:
                     break
                 text = text.replace(secret[:length], HIDDEN)
-        return _KNOWN_FORM.sub(HIDDEN, text)
+        for pattern in (_BEARER, _IN_A_URL, _KNOWN_FORM):
+            text = pattern.sub(_without_the_secret, text)
+        return text
 
     def hide(self, value: Any, key: str = "") -> Any:
         """Copy a record, a summary or a log's lines, without the secrets in their messages."""

@@ -72,3 +72,9 @@ def test_a_message_hides_a_secret_that_was_cut_and_a_key_of_a_known_form():
     secrets = Secrets(["--api-key", key := "0123456789abcdef" * 4], {})
     evidence = {"failures": [{"title": f"bad: {key[:30]}. See {HF}"}], "file": key}
     assert secrets.hide(evidence) == {"failures": [{"title": "bad: ***. See ***"}], "file": key}
+
+
+def test_a_message_hides_a_urls_password_and_a_bearer_token_that_the_command_lacks():
+    text = "postgres://u:hunter2@db/x refused Bearer abc123def. Missing key: lr, at http://db:80/x"
+    hidden = "postgres://***@db/x refused Bearer *** Missing key: lr, at http://db:80/x"
+    assert Secrets((), {}).hide({"message": text}) == {"message": hidden}
