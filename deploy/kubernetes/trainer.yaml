@@ -8,6 +8,8 @@ spec:
   containers:
     - name: trainer
       image: YOUR_TRAINING_IMAGE # with `pip install --no-deps` of perfd
+      # train.py calls attach(), a callback or report(). For a script that does not, install perfd
+      # with its dependencies, and begin the command with `perfd, run, --`.
       command: [torchrun, --standalone, --nproc-per-node=8, train.py]
       resources:
         limits: { nvidia.com/gpu: 8 }

@@ -13,7 +13,7 @@ from perfd.cli._messages import CommandError, say, show
 class SummaryFile:
     """Removes an earlier summary at once, because this launch may be killed before it writes.
 
-    Only an unknown flag or a wrong output path stops `perfd run` before that removal.
+    Only flags that do not parse, or a wrong output path, stop `perfd run` before that removal.
     """
 
     def __init__(self, path: Path) -> None:

@@ -56,7 +56,8 @@ Signals:
 Exit code:
   The command's own, or 128 + N if signal N killed it. A later problem with
   the summary, the log or the record does not change that code. Otherwise:
-  2         a flag is wrong or a file is not writable. Nothing was started
+  2         a flag is wrong, or --summary or --log is not writable. The
+            command was not started
   3         the command exited with 0, and --min-mfu failed for any run
   126, 127  the command cannot be run, or was not found"""
 

@@ -46,9 +46,9 @@ def from_config(
         config: Hugging Face's config, as an object, a dict, or the path of a config.json or of its
             folder. From Megatron: a TransformerConfig, a GPTModelConfig or HybridModelConfig, a
             provider of Bridge's, or Megatron-LM's `args`, also as a dict or a JSON file. These
-            also set `recompute` and `mtp`, unless you pass them. From torchtitan:
-            `trainer.model_config` (`model_args` in 0.2), a ModelSpec, or since 0.3 the trainer's
-            config.
+            also set `recompute` and `mtp`. You can change those, but not turn them off. From
+            torchtitan: `trainer.model_config` (`model_args` in 0.2), a ModelSpec, or since 0.3 the
+            trainer's config. Its multi-token prediction layers always count.
         attention: "causal" counts only the token pairs that the masks and windows allow. "full"
             counts every pair, so it is far above the work of sparse attention on long documents.
             An encoder attends in both directions under both.

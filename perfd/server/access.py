@@ -25,6 +25,7 @@ def _parsed(peer: str) -> tuple[ipaddress.IPv4Address | ipaddress.IPv6Address, b
 
 
 def _carries(authorization: str, token: str | None) -> bool:
+    """Return whether the header has this token. The comparison takes constant time."""
     scheme, _, given = authorization.partition(" ")
     matches = token is not None and hmac.compare_digest(given.strip().encode(), token.encode())
     return matches and scheme.lower() == "bearer"

@@ -23,7 +23,8 @@ start, one every `interval_seconds` even if it has made no progress, and a last 
 4. In each snapshot, raise `sequence`, and fill in `age_seconds` and `seconds_since_report`.
 
 MFU needs `flops` and a peak: `peak_tflops`, or a `device_name` that the daemon knows. Every rank
-posts for itself under the same `run`, with its `rank` and `world_size`.
+posts for itself under the same `run`, with its `rank` and `world_size`. The live rates need two
+snapshots with a step between them.
 
 ## Access
 

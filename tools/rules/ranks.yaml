@@ -82,7 +82,8 @@
       run:perfd_peers_data:median + clamp_min(run:perfd_peers_data:median, @{slow_input.threshold})
     )
 
-# The excess must be more than varying batches give by chance. A faster device may get more work.
+# The excess must be more than varying batches give by chance. A faster device may get more work,
+# so this is absent if the run's devices have different peaks.
 - record: run_rank:perfd_imbalance:ratio
   expr: |
     run_rank:perfd_more_work:ratio >= on (run, pipeline_stage) group_left () clamp_min(

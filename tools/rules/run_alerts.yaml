@@ -223,7 +223,8 @@
       This stage works longer in each step than the other stages, and they wait for it. Give it
       fewer layers. If the stages have equal work, check the clocks of this stage's GPUs.
 
-# A bottleneck is a chance to save money. It is not an outage.
+# A bottleneck is a chance to save money. It is not an outage. Of the owner's labels, it has only the
+# standard ones.
 - alert: PerfdBottleneck
   expr: |
     run_cause:perfd_bottleneck:ratio @{with_usual_labels}

@@ -42,6 +42,7 @@ def slurm_step(environ: Environ) -> int | None:
 
 
 def slurm_tasks(environ: Environ) -> int | None:
+    """Count the tasks only inside `srun`. `sbatch --ntasks=8` alone starts one process."""
     if slurm_step(environ) is None:
         return None
     return _integer(environ, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")

@@ -159,7 +159,7 @@ class Probe:
         with contextlib.suppress(GpuLostError):
             for number, way in enumerate(("tx", "rx")):
                 if (kilobytes := get(handle, "PcieThroughput", arguments=[number])) is not None:
-                    sample[way] = kilobytes * 1000
+                    sample[way] = kilobytes * 1000  # NVML says KB, which is taken as 1,000
         self._pcie = sample
 
 

@@ -1,4 +1,7 @@
-"""What the adapters for Megatron and torchtitan share: they count in place of the plain loop."""
+"""What the adapters for Megatron and torchtitan share: they count in place of the plain loop.
+
+An adapter looks for the functions that it needs, and not at the framework's version.
+"""
 
 import importlib.metadata
 import os

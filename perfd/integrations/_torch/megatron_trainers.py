@@ -87,7 +87,10 @@ def _reader(variables: dict[str, Any], path: str) -> Callable[[], int | None] | 
 
 
 def resume(tracker: Tracker, progress: Progress) -> None:
-    """Load perfd's state, unless the checkpoint only gave the weights for a new run."""
+    """Load perfd's state, unless the checkpoint only gave the weights for a new run.
+
+    A user's own loop has no step number. It resumes if the load included an optimizer's state.
+    """
     if (step := progress.completed) is not None:
         if step:
             tracker.resume(_Loaded.folder, step)

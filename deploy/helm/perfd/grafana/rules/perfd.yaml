@@ -272,7 +272,8 @@ groups:
             run:perfd_peers_data:median + clamp_min(run:perfd_peers_data:median, 0.1)
           )
 
-      # The excess must be more than varying batches give by chance. A faster device may get more work.
+      # The excess must be more than varying batches give by chance. A faster device may get more work,
+      # so this is absent if the run's devices have different peaks.
       - record: run_rank:perfd_imbalance:ratio
         expr: |
           run_rank:perfd_more_work:ratio >= on (run, pipeline_stage) group_left () clamp_min(
@@ -959,7 +960,8 @@ groups:
           dashboard_url: "http://localhost:3000/d/perfd-run?var-run={{ $labels.run | urlquery }}"
           runbook_url: "http://localhost:3000/d/perfd-runbook?viewPanel=42768"
 
-      # A bottleneck is a chance to save money. It is not an outage.
+      # A bottleneck is a chance to save money. It is not an outage. Of the owner's labels, it has only the
+      # standard ones.
       - alert: PerfdBottleneck
         expr: |
           run_cause:perfd_bottleneck:ratio * on (run) group_left (label_team, label_project, label_user, label_slurm_job, label_slurm_account, label_slurm_partition, label_k8s_namespace) run:perfd_owner:info
