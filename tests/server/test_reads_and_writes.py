@@ -34,7 +34,11 @@ class Clocked:
 
 
 @pytest.fixture
-def node():
+def node(monkeypatch):
+    async def never(recorder, also):
+        """The recorder's timer builds views too. It runs on real time, not on the test's clock."""
+
+    monkeypatch.setattr("perfd.server._recorder.Recorder.run", never)
     (clocked := Clocked()).daemon.start()
     yield clocked
     clocked.daemon.stop()
