@@ -20,6 +20,7 @@ from perfd.cli._tables import (
     table_title,
 )
 from perfd.cli._words import duration, figure, or_dash
+from perfd.client._transport import tls_fix, why_not_reached
 from perfd.protocol import printable
 
 _SPARKS, _ASCII_SPARKS = "▁▂▃▄▅▆▇", "_.-:=+*"
@@ -143,6 +144,17 @@ def _hanging(mark: str, style: str, text: str, console: Console) -> Iterator[Tex
         mark = " "
 
 
+def _is_missing(problem: str) -> bool:
+    """A refused token or a TLS error shows that a server is there."""
+    return not (needs_token(problem) or tls_fix(problem))
+
+
+def _problem_line(url: str, problem: str) -> str:
+    if tls_fix(problem):
+        return why_not_reached(url, problem, "the URL")
+    return f"{url} {'refuses' if needs_token(problem) else 'does not answer'}: {problem}"
+
+
 def _header(seen: Seen, console: Console, *, is_live: bool) -> Iterator[RenderableType]:
     daemons = seen["daemons"]
     down = [daemon for daemon in daemons if daemon["problem"]]
@@ -155,12 +167,10 @@ def _header(seen: Seen, console: Console, *, is_live: bool) -> Iterator[Renderab
     )
     shown = down[:_MOST_PROBLEMS] if is_live else down
     for daemon in shown:
-        what = "refuses" if needs_token(daemon["problem"]) else "does not answer"
-        problem = f"{daemon['url']} {what}: {daemon['problem']}"
-        yield from _hanging("x", "red", problem, console)
+        yield from _hanging("x", "red", _problem_line(daemon["url"], daemon["problem"]), console)
     if len(down) > len(shown):
         yield Text(f"  and {len(down) - len(shown)} more", "red")
-    if len(down) == len(daemons) and not any(needs_token(each["problem"]) for each in down):
+    if len(down) == len(daemons) and all(_is_missing(each["problem"]) for each in down):
         yield Text(f"\n{_NO_DAEMON}")
     blind: dict[str, list[str]] = {}
     for daemon in daemons:

@@ -22,7 +22,7 @@ from perfd.cli._reader import Reader
 from perfd.cli._summary_file import SummaryFile
 from perfd.cli._watcher import Watcher
 from perfd.client._options import resolve
-from perfd.client._transport import Connection, DaemonError, RefusedError
+from perfd.client._transport import Connection, DaemonError, RefusedError, why_not_reached
 from perfd.protocol import ENDINGS_PATH, HEALTH_PATH, Ending
 from perfd.server.settings import Address, Settings, flag_of
 
@@ -265,7 +265,7 @@ def _is_usable(url: str, settings: Settings) -> bool:
         refusal = _refusal(url, settings)
     except DaemonError as error:
         if os.environ.get("PERFD_URL"):
-            say(f"no daemon answers at {url} ({error}). perfd starts a private daemon instead")
+            say(f"{why_not_reached(url, error)}. perfd starts a private daemon instead")
         return False
     if refusal:
         say(

@@ -13,7 +13,7 @@ from perfd.cli._arguments import within
 from perfd.cli._daemon import StopSignals, add_flags, given_flags, settings_from
 from perfd.cli._messages import CommandError, say
 from perfd.client._options import Options, resolve
-from perfd.client._transport import Connection, DaemonError
+from perfd.client._transport import Connection, DaemonError, why_not_reached
 from perfd.protocol import HEALTH_PATH
 from perfd.server.settings import Settings, SettingsError, flag_of
 
@@ -205,7 +205,7 @@ def _find_daemon(text: str, token: str | None) -> "OtherDaemon":
     try:
         health = connection.request(HEALTH_PATH)
     except DaemonError as error:
-        raise CommandError(f"no daemon answers at {url} ({error})") from None
+        raise CommandError(why_not_reached(url, error, "the URL")) from None
     if health.get("service") != "perfd":
         raise CommandError(f"the server at {url} is not a perfd daemon")
     if problem := health.get("write_problem"):

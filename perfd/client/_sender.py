@@ -15,7 +15,7 @@ from perfd.client._log import WarnOnce, warn
 from perfd.client._notices import Backoff, Notices
 from perfd.client._options import Options
 from perfd.client._recording.recorder import Recorder
-from perfd.client._transport import Connection, DaemonError, RefusedError, tls_fix
+from perfd.client._transport import Connection, DaemonError, RefusedError, tls_fix, why_not_reached
 from perfd.protocol import MAX_SECONDS, PAUSE_LIMIT_SECONDS, SNAPSHOTS_PATH, Snapshot, Status
 
 _TIMEOUT_SECONDS = 5.0
@@ -30,12 +30,8 @@ class _Request(NamedTuple):
 
 
 def _not_delivered(url: str, error: DaemonError) -> str:
-    if fix := tls_fix(error):
-        return f"the TLS connection to {url} failed ({error}). Training goes on. {fix}"
-    return (
-        f"no daemon answers at {url} ({error}). Training goes on, and perfd keeps trying. "
-        "Start `perfd serve`, or set PERFD_DISABLED=1"
-    )
+    text = f"{why_not_reached(url, error)}. Training goes on, and perfd keeps trying"
+    return text if tls_fix(error) else f"{text}. Start `perfd serve`, or set PERFD_DISABLED=1"
 
 
 class Sender:

@@ -122,6 +122,20 @@ def test_doctor_names_what_is_missing(perfd, secured):
         assert (status, fix in said) == (1, True), said
 
 
+@pytest.mark.parametrize("command", [("top", "--once"), ("simulate", "--url")])
+def test_a_tls_error_gets_its_fix_and_is_not_called_a_missing_daemon(
+    perfd, secured, serve, command
+):
+    for url, variables, fix in (
+        (secured.url, {"SSL_CERT_FILE": "/dev/null"}, "the file in SSL_CERT_FILE"),
+        (f"http://{secured.address}", {}, "Use https:// in the URL"),
+        (f"https://{serve().address}", {}, "Use http:// in the URL"),
+    ):
+        status, said = perfd(*command, url, **variables)
+        assert (status != 0, fix in said) == (True, True), said
+        assert not re.search("no daemon answers|does not answer|perfd serve", said), said
+
+
 def test_serve_refuses_one_token_for_both(perfd):
     status, said = perfd("serve", "--listen=127.0.0.1:0", "--token=a", "--read-token=a")
     assert (status, "must differ" in said) == (2, True)
@@ -138,6 +152,12 @@ def perfd_run(folder, env, *flags, arguments=()):
 
 def test_a_trainer_under_perfd_run_reports_over_tls(secured, tmp_path):
     assert f"using the daemon at {secured.url}" in perfd_run(tmp_path, secured.env | WRITE)
+
+
+def test_run_says_how_to_trust_a_certificate_and_trains_with_a_private_daemon(secured, tmp_path):
+    said = perfd_run(tmp_path, secured.env | WRITE | {"SSL_CERT_FILE": "/dev/null"})
+    assert "the file in SSL_CERT_FILE. perfd starts a private daemon instead" in said
+    assert "no daemon answers" not in said
 
 
 def test_run_needs_no_read_token_and_never_stores_one(serve, tmp_path):

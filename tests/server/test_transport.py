@@ -69,7 +69,7 @@ def test_a_trainer_reaches_a_daemon_behind_tls_only_if_it_trusts_the_certificate
 def test_after_a_certificate_error_the_log_says_how_to_trust_the_daemon(serve, tmp_path):
     with tls_proxy(tmp_path, serve().address) as (url, _):
         log = run_python(TRAINER, {**ENV, "PERFD_URL": url}).stderr
-    assert f"the TLS connection to {url} failed" in log
+    assert f"cannot connect to {url}" in log
     assert "add that authority to the file in SSL_CERT_FILE" in log
     assert "no daemon answers" not in log
     assert "perfd serve" not in log
