@@ -151,7 +151,7 @@ def _is_missing(problem: str) -> bool:
 
 def _problem_line(url: str, problem: str) -> str:
     if tls_fix(problem):
-        return why_not_reached(url, problem, "the URL")
+        return why_not_reached(url, problem)
     return f"{url} {'refuses' if needs_token(problem) else 'does not answer'}: {problem}"
 
 

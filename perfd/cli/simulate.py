@@ -205,7 +205,7 @@ def _find_daemon(text: str, token: str | None) -> "OtherDaemon":
     try:
         health = connection.request(HEALTH_PATH)
     except DaemonError as error:
-        raise CommandError(why_not_reached(url, error, "the URL")) from None
+        raise CommandError(why_not_reached(url, error)) from None
     if health.get("service") != "perfd":
         raise CommandError(f"the server at {url} is not a perfd daemon")
     if problem := health.get("write_problem"):

@@ -12,7 +12,7 @@ from perfd.cli._daemons import Daemons
 from perfd.cli._evidence import Json, group_lines, groups_of, headline
 from perfd.cli._messages import print_lines, say
 from perfd.cli._words import clock
-from perfd.client._transport import Connection
+from perfd.client._transport import Connection, tls_fix, why_not_reached
 from perfd.protocol import RUNS_PATH, STACKS_PATH
 
 JSON_VERSION = 1
@@ -83,7 +83,7 @@ def main(arguments: argparse.Namespace) -> int:
     runs = [run for run in runs if run["stacks"] or run["evidence"]]
     found = {"problems": problems, "runs": runs, "expired_evidence": seen["expired_evidence"]}
     for url, problem in problems.items():
-        say(f"cannot ask {url}: {problem}")
+        say(why_not_reached(url, problem) if tls_fix(problem) else f"cannot ask {url}: {problem}")
     if not (runs or seen["expired_evidence"] or len(problems) == len(asked)):
         which = "no run" if arguments.run is None else f"no run named {arguments.run}"
         say(f"{which} has a live rank, or evidence of a hang or a crash")

@@ -10,11 +10,13 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
-_TLS_FIXES = {  # by a part of the error
-    "uses TLS": "Use https:// in {}",
-    "WRONG_VERSION_NUMBER": "That port does not use TLS. Use http:// in {}",
-    "CERTIFICATE_VERIFY_FAILED": "Use an address that the daemon's certificate names. If a private "
-    "authority has signed the certificate, add that authority to the file in SSL_CERT_FILE",
+_TLS_FIXES = {  # by a part of the error. The first match counts
+    "uses TLS": "Use https:// in the URL",
+    "WRONG_VERSION_NUMBER": "That port does not use TLS. Use http:// in the URL",
+    "mismatch, certificate is not valid": "Use a host name that is in the daemon's certificate",
+    "certificate has expired": "Renew the daemon's certificate",
+    "CERTIFICATE_VERIFY_FAILED": "Set SSL_CERT_FILE to a file that has the system's certificates, "
+    "and also the daemon's certificate or its CA",
 }
 
 
@@ -26,17 +28,14 @@ class RefusedError(DaemonError):
     """The daemon understood and said no."""
 
 
-def tls_fix(error: DaemonError | str, where: str = "PERFD_URL") -> str | None:
-    """Return what to do about an error, if its cause is TLS and not a missing daemon.
-
-    `where` is the place in which the user has typed the address.
-    """
-    return next((fix.format(where) for part, fix in _TLS_FIXES.items() if part in str(error)), None)
+def tls_fix(error: DaemonError | str) -> str | None:
+    """Return what to do about an error, if its cause is TLS and not a missing daemon."""
+    return next((fix for part, fix in _TLS_FIXES.items() if part in str(error)), None)
 
 
-def why_not_reached(url: str, error: DaemonError | str, where: str = "PERFD_URL") -> str:
+def why_not_reached(url: str, error: DaemonError | str) -> str:
     """Say why a request failed. For a TLS error, also say what to do."""
-    if fix := tls_fix(error, where):
+    if fix := tls_fix(error):
         return f"cannot connect to {url} ({error}). {fix}"
     return f"no daemon answers at {url} ({error})"
 

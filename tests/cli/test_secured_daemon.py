@@ -9,7 +9,7 @@ import pytest
 
 from perfd.cli import main
 from perfd.client._transport import Connection
-from tests.support.certificates import Certificate
+from tests.support.certificates import Certificate, openssl
 from tests.support.processes import (
     PERFD,
     ROOT,
@@ -115,25 +115,34 @@ def test_doctor_names_what_is_missing(perfd, secured):
     assert "refuses reads" not in perfd("doctor", **READ)[1]
     for variables, fix in (
         ({}, "Set PERFD_READ_TOKEN"),
-        ({"PERFD_URL": secured.address}, "Use https:// in PERFD_URL"),
-        ({"SSL_CERT_FILE": "/dev/null"}, "the file in SSL_CERT_FILE"),
+        ({"PERFD_URL": secured.address}, "Use https:// in the URL"),
+        ({"SSL_CERT_FILE": "/dev/null"}, "Set SSL_CERT_FILE"),
     ):
         status, said = perfd("doctor", **variables)
         assert (status, fix in said) == (1, True), said
 
 
-@pytest.mark.parametrize("command", [("top", "--once"), ("simulate", "--url")])
+@pytest.mark.parametrize("command", [("top", "--once"), ("stacks",), ("simulate", "--url")])
 def test_a_tls_error_gets_its_fix_and_is_not_called_a_missing_daemon(
     perfd, secured, serve, command
 ):
     for url, variables, fix in (
-        (secured.url, {"SSL_CERT_FILE": "/dev/null"}, "the file in SSL_CERT_FILE"),
+        (secured.url, {"SSL_CERT_FILE": "/dev/null"}, "Set SSL_CERT_FILE"),
+        (secured.url.replace("127.0.0.1", "localhost"), {}, "Use a host name that is in"),
         (f"http://{secured.address}", {}, "Use https:// in the URL"),
         (f"https://{serve().address}", {}, "Use http:// in the URL"),
     ):
         status, said = perfd(*command, url, **variables)
         assert (status != 0, fix in said) == (True, True), said
         assert not re.search("no daemon answers|does not answer|perfd serve", said), said
+
+
+def test_an_expired_certificate_is_to_be_renewed(perfd, serve, tmp_path):
+    certificate, expired = Certificate(tmp_path), str(tmp_path / "expired.crt")
+    signed = ("-in", certificate.path, "-signkey", certificate.key)
+    openssl("x509", *signed, "-days", "0", "-out", expired)  # it ends in the second that it starts
+    daemon = serve(env=certificate.env | {"PERFD_TLS_CERT": expired})
+    wait_for(lambda: "Renew" in perfd("top", "--once", daemon.url, SSL_CERT_FILE=expired)[1])
 
 
 def test_serve_refuses_one_token_for_both(perfd):
@@ -156,7 +165,7 @@ def test_a_trainer_under_perfd_run_reports_over_tls(secured, tmp_path):
 
 def test_run_says_how_to_trust_a_certificate_and_trains_with_a_private_daemon(secured, tmp_path):
     said = perfd_run(tmp_path, secured.env | WRITE | {"SSL_CERT_FILE": "/dev/null"})
-    assert "the file in SSL_CERT_FILE. perfd starts a private daemon instead" in said
+    assert re.search("Set SSL_CERT_FILE .* perfd starts a private daemon instead", said)
     assert "no daemon answers" not in said
 
 

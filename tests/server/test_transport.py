@@ -70,14 +70,14 @@ def test_after_a_certificate_error_the_log_says_how_to_trust_the_daemon(serve, t
     with tls_proxy(tmp_path, serve().address) as (url, _):
         log = run_python(TRAINER, {**ENV, "PERFD_URL": url}).stderr
     assert f"cannot connect to {url}" in log
-    assert "add that authority to the file in SSL_CERT_FILE" in log
+    assert "Set SSL_CERT_FILE" in log
     assert "no daemon answers" not in log
     assert "perfd serve" not in log
 
 
 def test_with_https_to_a_daemon_without_tls_the_log_says_to_use_http(serve):
     log = run_python(TRAINER, {**ENV, "PERFD_URL": f"https://{serve().address}"}).stderr
-    assert "That port does not use TLS. Use http:// in PERFD_URL" in log
+    assert "That port does not use TLS. Use http:// in the URL" in log
     assert "perfd serve" not in log
 
 
