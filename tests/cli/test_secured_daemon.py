@@ -128,13 +128,19 @@ def test_a_tls_error_gets_its_fix_and_is_not_called_a_missing_daemon(
 ):
     for url, variables, fix in (
         (secured.url, {"SSL_CERT_FILE": "/dev/null"}, "Set SSL_CERT_FILE"),
-        (secured.url.replace("127.0.0.1", "localhost"), {}, "Use a host name that is in"),
         (f"http://{secured.address}", {}, "Use https:// in the URL"),
         (f"https://{serve().address}", {}, "Use http:// in the URL"),
     ):
         status, said = perfd(*command, url, **variables)
         assert (status != 0, fix in said) == (True, True), said
         assert not re.search("no daemon answers|does not answer|perfd serve", said), said
+
+
+def test_a_certificate_for_another_host_needs_another_host_name(perfd, serve, tmp_path):
+    certificate = Certificate(tmp_path, names="DNS:node1")
+    url = serve(env=certificate.env).url
+    said = perfd("top", "--once", url, SSL_CERT_FILE=str(certificate.path))[1]
+    assert "Use a host name that is in the daemon's certificate" in said
 
 
 def test_an_expired_certificate_is_to_be_renewed(perfd, serve, tmp_path):
