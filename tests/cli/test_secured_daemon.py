@@ -9,7 +9,7 @@ import pytest
 
 from perfd.cli import main
 from perfd.client._transport import Connection
-from tests.support.certificates import Certificate, openssl
+from tests.support.certificates import HOW_TO_TRUST, Certificate, openssl
 from tests.support.processes import (
     PERFD,
     ROOT,
@@ -116,7 +116,7 @@ def test_doctor_names_what_is_missing(perfd, secured):
     for variables, fix in (
         ({}, "Set PERFD_READ_TOKEN"),
         ({"PERFD_URL": secured.address}, "Use https:// in the URL"),
-        ({"SSL_CERT_FILE": "/dev/null"}, "Set SSL_CERT_FILE"),
+        ({"SSL_CERT_FILE": "/dev/null"}, HOW_TO_TRUST),
     ):
         status, said = perfd("doctor", **variables)
         assert (status, fix in said) == (1, True), said
@@ -127,7 +127,7 @@ def test_a_tls_error_gets_its_fix_and_is_not_called_a_missing_daemon(
     perfd, secured, serve, command
 ):
     for url, variables, fix in (
-        (secured.url, {"SSL_CERT_FILE": "/dev/null"}, "Set SSL_CERT_FILE"),
+        (secured.url, {"SSL_CERT_FILE": "/dev/null"}, HOW_TO_TRUST),
         (f"http://{secured.address}", {}, "Use https:// in the URL"),
         (f"https://{serve().address}", {}, "Use http:// in the URL"),
     ):
@@ -171,7 +171,7 @@ def test_a_trainer_under_perfd_run_reports_over_tls(secured, tmp_path):
 
 def test_run_says_how_to_trust_a_certificate_and_trains_with_a_private_daemon(secured, tmp_path):
     said = perfd_run(tmp_path, secured.env | WRITE | {"SSL_CERT_FILE": "/dev/null"})
-    assert re.search("Set SSL_CERT_FILE .* perfd starts a private daemon instead", said)
+    assert f"{HOW_TO_TRUST}. perfd starts a private daemon instead" in said
     assert "no daemon answers" not in said
 
 

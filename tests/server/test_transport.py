@@ -7,6 +7,7 @@ import threading
 
 import pytest
 
+from tests.support.certificates import HOW_TO_TRUST
 from tests.support.processes import require, run, run_python
 from tests.support.snapshots import snapshot
 
@@ -70,7 +71,7 @@ def test_after_a_certificate_error_the_log_says_how_to_trust_the_daemon(serve, t
     with tls_proxy(tmp_path, serve().address) as (url, _):
         log = run_python(TRAINER, {**ENV, "PERFD_URL": url}).stderr
     assert f"cannot connect to {url}" in log
-    assert "Set SSL_CERT_FILE" in log
+    assert HOW_TO_TRUST in log
     assert "no daemon answers" not in log
     assert "perfd serve" not in log
 

@@ -4,6 +4,11 @@ import ssl
 
 from tests.support.processes import require, run
 
+HOW_TO_TRUST = (
+    "Set SSL_CERT_FILE to a file that has the system's certificates, "
+    "and also the daemon's certificate or its CA"
+)
+
 
 def openssl(*arguments):
     require("openssl")
